@@ -1,0 +1,13 @@
+"""The ways a solve reports that it cannot take the fast path."""
+
+
+class FallbackWarning(UserWarning):
+    """A solve was not fused. Its result is right, but it came more slowly."""
+
+
+class NotFusableError(ValueError):
+    """The SDE or the solver's options cannot be turned into a step program."""
+
+
+class KernelUnavailableError(RuntimeError):
+    """A backend is missing here, or its kernel does not fit or compile."""

@@ -1,0 +1,1 @@
+"""Step programs: one solver step for one batch row, as a small graph."""

@@ -1,0 +1,120 @@
+"""From a step program to the loops that a fused backend runs."""
+
+import functools
+from typing import NamedTuple
+
+from fastsde.program.derivatives import pull_back
+from fastsde.program.graph import Graph, Program, Value
+
+_READS = ("constant", "load")
+_DRAWS = ("normal", "uniform")
+_CHEAP = ("add", "sub", "mul", "neg", "less", "less_equal", "equal", "where")
+
+
+class Plan(NamedTuple):
+    """The loops of one solve.
+
+    With `backward` alone, `forward` writes the whole tape. With `replay` too, `forward` leaves
+    checkpoints, and `replay` writes one segment's tape at a time. `backward` runs from the last
+    step to the first; its states are the cotangents of the forward states.
+    """
+
+    forward: Program
+    replay: Program | None = None
+    backward: Program | None = None
+    tape_width: int = 0
+
+    @property
+    def programs(self) -> list[Program]:
+        return [program for program in (self.forward, self.replay, self.backward) if program]
+
+    @property
+    def keeps_tape(self) -> bool:
+        return self.backward is not None and self.replay is None
+
+
+@functools.lru_cache(maxsize=512)
+def make_plan(step: Program, wanted: tuple[int, ...] | None, keep_tape: bool) -> Plan:
+    """`wanted` lists the arrays that need a gradient. None means no backward pass at all."""
+    if wanted is None:
+        return Plan(_forward(step, {}, emit=True))
+    # Noise never outlives a segment: a kept tape leaves it out, and backward draws it again.
+    backward, tape = _backward(step, wanted, redraw=keep_tape)
+    tape_width = sum(step.nodes[position].width for position in tape)
+    if keep_tape:
+        return Plan(_forward(step, tape, emit=True), None, backward, tape_width)
+    replay = _forward(step, tape, emit=False)
+    return Plan(_forward(step, {}, emit=True), replay, backward, tape_width)
+
+
+def _forward(step: Program, tape: dict[int, int], emit: bool) -> Program:
+    graph = Graph()
+    values: list[Value] = []
+    for position, node in enumerate(step.nodes):
+        args = [values[arg] for arg in node.args]
+        if node.op == "state":
+            values.append(graph.state(node.width))
+        else:
+            values.append(graph.add(node.op, node.width, args, node.arrays, node.detail))
+        # States come first, so their saves wait for the last of them.
+        if position + 1 >= len(step.next_states):
+            for saved in range(position + 1) if node.op == "state" else [position]:
+                if saved in tape:
+                    graph.add("save", 0, [values[saved]], detail=(tape[saved],))
+    if emit:
+        graph.add("emit", 0, [values[0], values[step.next_states[0]]])
+    return graph.finish([values[position] for position in step.next_states])
+
+
+def _backward(
+    step: Program, wanted: tuple[int, ...], redraw: bool
+) -> tuple[Program, dict[int, int]]:
+    """The backward loop, and the tape column of each forward node that it reads."""
+    joint = Graph(step.nodes)
+    carried = [joint.state(width) for width in step.state_widths]
+    seeds = [_collect(carried[0], side=1), *carried[1:]]
+    outputs = [joint[position] for position in step.next_states]
+    found = pull_back(joint, zip(outputs, seeds, strict=True), range(len(carried)), wanted)
+    earlier = [
+        found[state] if state in found else joint.constant(0, width)
+        for state, width in enumerate(step.state_widths)
+    ]
+    earlier[0] = _collect(earlier[0], side=0)
+
+    repeated = _cheaper_to_repeat(step, redraw)
+    graph = Graph()
+    copies = {value.position: graph.state(value.width) for value in carried}
+    tape: dict[int, int] = {}
+
+    def copy(position: int) -> Value:
+        if position not in copies:
+            node = joint.nodes[position]
+            if position < len(step.nodes) and position not in repeated:
+                tape[position] = sum(step.nodes[saved].width for saved in tape)
+                copies[position] = graph.add("restore", node.width, detail=(tape[position],))
+            else:
+                args = [copy(arg) for arg in node.args]
+                copies[position] = graph.add(node.op, node.width, args, node.arrays, node.detail)
+        return copies[position]
+
+    needed = {value.position for value in earlier}
+    for position in reversed(range(len(step.nodes), len(joint.nodes))):
+        if position in needed or not joint.nodes[position].width:
+            needed.update((position, *joint.nodes[position].args))
+    for position in sorted(needed):
+        if position >= len(step.nodes):
+            copy(position)
+    return graph.finish([copy(value.position) for value in earlier]), tape
+
+
+def _collect(cotangent: Value, side: int) -> Value:
+    return cotangent.graph.add("collect", cotangent.width, [cotangent], detail=(side,))
+
+
+def _cheaper_to_repeat(step: Program, redraw: bool) -> set[int]:
+    leaves = _READS + _DRAWS if redraw else _READS
+    repeated: set[int] = set()
+    for position, node in enumerate(step.nodes):
+        if node.op in leaves or (node.op in _CHEAP and repeated.issuperset(node.args)):
+            repeated.add(position)
+    return repeated

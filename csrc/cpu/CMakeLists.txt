@@ -1,0 +1,29 @@
+# Fused multiply-adds are written out, so that results do not depend on the optimiser.
+add_compile_options(${FASTSDE_WARNINGS} -ffp-contract=off -fno-math-errno)
+if(FASTSDE_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+pybind11_add_module(_cpu NO_EXTRAS bindings.cpp engine.cpp)
+
+# With GCC this is libgomp.so.1, which resolves to the copy that torch has already loaded. Any
+# other runtime would be a second one in the process, so those builds use one thread.
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+function(add_kernel name vector_bytes)
+  add_library(kernel_${name} OBJECT kernel.cpp)
+  target_compile_definitions(kernel_${name} PRIVATE FASTSDE_ISA=${name} FASTSDE_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(kernel_${name} PRIVATE ${ARGN})
+  target_link_libraries(_cpu PRIVATE kernel_${name})
+endfunction()
+
+add_kernel(baseline 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernel(avx2 32 -mavx2 -mfma)
+  add_kernel(avx512 64 -mavx512f -mavx512dq -mfma)
+  target_compile_definitions(_cpu PRIVATE FASTSDE_X86)
+endif()

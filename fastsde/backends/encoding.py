@@ -1,0 +1,161 @@
+"""Programs as the flat instructions of csrc/shared/program.h, with registers allocated."""
+
+import collections
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fastsde.program.graph import Node, Program, prune
+from fastsde.program.operations import POINTWISE
+
+NOWHERE = -1
+ON_TAPE = 1 << 30
+NO_EPILOGUE, RELU, RELU_SLOPE = range(3)
+
+
+class Code(NamedTuple):
+    """The fields of `Code` in program.h, each struct flattened to its integers."""
+
+    instructions: list[int]
+    details: list[int]
+    states: list[int]
+    invariant_count: int
+    register_columns: int
+
+
+def encode(
+    program: Program, opcodes: Sequence[str], alignment: int = 1, tape_in_place: bool = False
+) -> Code:
+    """`opcodes` lists the engine's operations in order. Registers start at multiples of `alignment`.
+
+    With `tape_in_place`, taped values are computed into and read from the tape itself, so only
+    states are ever copied there.
+    """
+    program = _fuse(_copy_swapped_states(program))
+    nodes, state_count = program.nodes, len(program.next_states)
+    invariant = program.invariant_nodes()
+    order = sorted(range(len(nodes)), key=lambda p: (p >= state_count, p not in invariant))
+    last_use = {arg: position for position in order for arg in nodes[position].args}
+    pinned = {*range(state_count), *invariant, *program.next_states}
+
+    places: dict[int, int] = {}
+    skipped = set(range(state_count))
+    for position, node in enumerate(nodes if tape_in_place else ()):
+        if node.op == "restore" or (node.op == "save" and node.args[0] >= state_count):
+            places[node.args[0] if node.args else position] = ON_TAPE + node.detail[0]
+            skipped.add(position)
+    pinned.update(places)
+
+    free: dict[int, list[int]] = collections.defaultdict(list)
+    columns = 0
+    instructions: list[int] = []
+    details: list[int] = []
+    for position in order:
+        node = nodes[position]
+        dying = [a for a in dict.fromkeys(node.args) if last_use[a] == position and a not in pinned]
+        reusable = [arg for arg in dying if arg not in _read_across_columns(node)]
+        for arg in reusable:
+            free[nodes[arg].width].append(places[arg])
+        if node.width and position not in places:
+            if free[node.width]:
+                places[position] = free[node.width].pop()
+            else:
+                places[position] = columns
+                columns += -(-node.width // alignment) * alignment
+        for arg in dying:
+            if arg not in reusable:
+                free[nodes[arg].width].append(places[arg])
+        if position in skipped:
+            continue
+        args = _argument_slots(node)
+        instructions += [opcodes.index(node.op), node.width, places.get(position, NOWHERE)]
+        instructions += [places.get(arg, NOWHERE) for arg in args]
+        instructions += [0 if arg == NOWHERE else nodes[arg].width for arg in args]
+        instructions += [len(node.arrays), len(details)]
+        details += [*node.arrays, *_detail(node)]
+    states = [
+        n
+        for s, source in enumerate(program.next_states)
+        for n in (places[s], nodes[s].width, places[source])
+    ]
+    return Code(instructions, details, states, len(invariant), columns)
+
+
+def _read_across_columns(node: Node) -> tuple[int, ...]:
+    """The arguments whose registers the result must not share."""
+    if node.op in POINTWISE or node.op == "collect":
+        return ()
+    return node.args[:1]
+
+
+def _argument_slots(node: Node) -> list[int]:
+    args = list(node.args)
+    if node.op == "matmul" and not node.detail[1]:
+        args.insert(1, NOWHERE)
+    return (args + [NOWHERE] * 3)[:3]
+
+
+def _detail(node: Node) -> list[int]:
+    if node.op == "constant":
+        return list(struct.unpack("2i", struct.pack("d", float(node.detail[0]))))
+    if node.op == "regroup":
+        starts = [0]
+        for group in node.detail:
+            starts.append(starts[-1] + len(group))
+        return starts + [source for group in node.detail for source in group]
+    if node.op == "matmul":
+        return [int(node.detail[0]), node.detail[2]]
+    return [int(item) for item in node.detail]
+
+
+def _copy_swapped_states(program: Program) -> Program:
+    """Engines update states one after another, so none may be another's source."""
+    nodes, next_states = list(program.nodes), list(program.next_states)
+    for state, source in enumerate(next_states):
+        if source < len(next_states) and source != state:
+            next_states[state] = len(nodes)
+            nodes.append(Node("detach", nodes[source].width, (source,)))
+    return Program(tuple(nodes), tuple(next_states))
+
+
+def _fuse(program: Program) -> Program:
+    """Folds sums and ReLUs into the product before them, where nothing else reads that product.
+
+    A matmul's detail becomes (transposed, has an addend, epilogue).
+    """
+    nodes = [
+        n._replace(detail=(*n.detail, False, NO_EPILOGUE)) if n.op == "matmul" else n
+        for n in program.nodes
+    ]
+    uses = collections.Counter(
+        [*program.next_states, *(arg for node in nodes for arg in node.args)]
+    )
+    for position, node in enumerate(nodes):
+        for slot, arg in enumerate(node.args):
+            inner, others = nodes[arg], node.args[:slot] + node.args[slot + 1 :]
+            if uses[arg] != 1 or inner.width != node.width:
+                continue
+            fused = None
+            if inner.op == "mul" and node.op == "add":
+                fused = Node("multiply_add", node.width, inner.args + others)
+            elif inner.op == "matmul" and all(nodes[other].width == node.width for other in others):
+                fused = _extend_product(inner, node.op, slot, others)
+            if fused is not None:
+                nodes[position] = fused
+                break
+    return prune(nodes, program.next_states)
+
+
+def _extend_product(product: Node, op: str, slot: int, others: tuple[int, ...]) -> Node | None:
+    transposed, has_addend, epilogue = product.detail
+    if epilogue != NO_EPILOGUE:
+        return None
+    if op == "add" and not has_addend:
+        has_addend = True
+    elif op == "relu":
+        epilogue = RELU
+    elif op == "relu_slope" and slot == 1:
+        epilogue = RELU_SLOPE
+    else:
+        return None
+    return product._replace(args=product.args + others, detail=(transposed, has_addend, epilogue))

@@ -1,0 +1,102 @@
+"""The `torch` backend: a step program in plain PyTorch operations, differentiated by autograd.
+
+It shares neither the derivative table nor the plan with the fused backends, which makes it a
+check on both.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fastsde.backends.interface import Schedule
+from fastsde.program import operations, philox
+from fastsde.program.graph import Node, Program
+
+# Noise is drawn for many steps at once: Philox takes a hundred operations whatever their size.
+_NUMBERS_PER_DRAW = 1 << 18
+
+Step = Callable[[int, tuple[Tensor, ...]], Sequence[Tensor]]
+
+
+def solve(
+    program: Program, states: Sequence[Tensor], arrays: Sequence[Tensor], schedule: Schedule
+) -> tuple[Tensor, list[Tensor]]:
+    """The trajectory of the first state, and the final value of each."""
+    body = program.nodes[len(states) :]
+    functions = [_interpret(node, arrays, schedule, states[0]) for node in body]
+
+    def advance(step: int, current: tuple[Tensor, ...]) -> list[Tensor]:
+        values = list(current)
+        for node, function in zip(body, functions, strict=True):
+            values.append(function(step, *(values[arg] for arg in node.args)))
+        return [values[p].expand_as(s) for p, s in zip(program.next_states, states, strict=True)]
+
+    return run_steps(advance, states, schedule)
+
+
+def run_steps(
+    advance: Step, states: Sequence[Tensor], schedule: Schedule
+) -> tuple[Tensor, list[Tensor]]:
+    """The loop around any step function, with outputs interpolated as the schedule says."""
+    starts = schedule.output_starts.tolist()
+    weights = schedule.output_weights.tolist()
+    outputs = [states[0]]
+    for step in range(schedule.steps):
+        before = states[0]
+        states = advance(step, tuple(states))
+        for old, new in weights[starts[step] : starts[step + 1]]:
+            outputs.append(old * before + new * states[0])
+    return torch.stack(outputs), list(states)
+
+
+def in_batches(draw: Callable[[range], Tensor], steps: int, size: int) -> Callable[[int], Tensor]:
+    """step -> its slice of `draw(some steps)`, which is called for many steps of `size` at once."""
+    length = max(1, _NUMBERS_PER_DRAW // max(1, size))
+    held: dict[int, Tensor] = {}
+
+    def get(step: int) -> Tensor:
+        start = step - step % length
+        if start not in held:
+            held.clear()
+            held[start] = draw(range(start, min(start + length, steps)))
+        return held[start][step - start]
+
+    return get
+
+
+def _interpret(
+    node: Node, arrays: Sequence[Tensor], schedule: Schedule, like: Tensor
+) -> Callable[..., Tensor]:
+    """(step, *arguments) -> the node's value."""
+    inputs = [arrays[array] for array in node.arrays]
+    if node.op == "constant":
+        constant = like.new_full((node.width,), float(node.detail[0]))
+        return lambda step: constant
+    if node.op == "load":
+        if node.detail[0]:
+            # Unbound once: each indexing would cost a gradient of the whole table.
+            return inputs[0].unbind().__getitem__
+        table = inputs[0][0] if inputs[0].dim() == 3 else inputs[0]
+        return lambda step: table
+    if node.op == "lookup":
+        knots, basis, data = inputs[0].tolist(), inputs[1], [term.unbind() for term in inputs[2:]]
+        return lambda step: sum(
+            basis[step, 0, j] * term[knots[step]] for j, term in enumerate(data)
+        )
+    if node.op in ("normal", "uniform"):
+
+        def draw(steps: range) -> Tensor:
+            counters = range(steps.start + schedule.first_step, steps.stop + schedule.first_step)
+            return philox.draw(
+                node.op, schedule.seed, node.detail[0], counters, len(like), node.width, like.dtype
+            )
+
+        return in_batches(draw, schedule.steps, len(like) * node.width)
+    if node.op == "matmul":
+        weight = inputs[0] if node.detail[0] else inputs[0].T
+        return lambda step, x: x @ weight
+    if node.op == "regroup":
+        return lambda step, x: operations.regroup(x, node.detail)
+    function = operations.POINTWISE[node.op].reference
+    return lambda step, *args: function(*args)

@@ -1,0 +1,33 @@
+"""Which backends there are, and which `auto` tries."""
+
+import importlib
+import importlib.util
+
+import torch
+
+from fastsde.backends.interface import Backend
+from fastsde.errors import KernelUnavailableError
+
+FUSED = ("cpu", "triton", "cuda")
+NAMES = ("auto", *FUSED, "torch")
+
+# Device type -> the backends to try, best first. The GPU order is reasoned, not measured: the
+# CUDA engine needs no compilation and spreads a small batch over more multiprocessors.
+AUTO = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+
+
+def load(name: str, device: torch.device) -> Backend:
+    """Each backend's module has `for_device`, which raises KernelUnavailableError or returns it."""
+    try:
+        module = importlib.import_module(f"fastsde.backends.{name}")
+    except ImportError as error:
+        raise KernelUnavailableError(f"the {name} backend is not installed ({error})") from error
+    backend: Backend = module.for_device(device)
+    return backend
+
+
+def is_installed(name: str) -> bool:
+    """A backend that was never installed is passed over in silence; one that fails is not."""
+    return (
+        importlib.util.find_spec("triton" if name == "triton" else f"fastsde._{name}") is not None
+    )

@@ -1,0 +1,40 @@
+"""Fused kernels for neural SDEs. Only the names in `__all__` are public."""
+
+from importlib.metadata import version
+
+from torchsde import (
+    BaseBrownian,
+    BaseSDE,
+    BrownianInterval,
+    BrownianPath,
+    BrownianTree,
+    ReverseBrownian,
+    SDEIto,
+    SDEStratonovich,
+    brownian_interval_like,
+)
+
+from fastsde.errors import FallbackWarning
+from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
+from fastsde.solver.sdeint import sdeint, sdeint_adjoint
+
+__version__ = version("fastsde")
+
+__all__ = [
+    "GSDE",
+    "LNSDE",
+    "LSDE",
+    "BaseBrownian",
+    "BaseSDE",
+    "BrownianInterval",
+    "BrownianPath",
+    "BrownianTree",
+    "FallbackWarning",
+    "NeuralSDE",
+    "ReverseBrownian",
+    "SDEIto",
+    "SDEStratonovich",
+    "brownian_interval_like",
+    "sdeint",
+    "sdeint_adjoint",
+]

@@ -1,0 +1,235 @@
+"""What the paper's models share: the drift network gamma, the time code and the solve."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from fastsde.models.control import ControlPath
+from fastsde.program.symbols import Symbol
+from fastsde.schemes.base import Functions, Rows
+from fastsde.solver import dispatch, equation, grid, problem
+
+ACTIVATIONS = ("relu", "tanh", "sigmoid", "silu", "gelu", "elu", "softplus")
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class ControlledSDE(nn.Module):
+    """The methods that take (t, z) serve tensors and symbols alike."""
+
+    noise_type = "diagonal"
+    sde_type = "ito"
+    _default_method: ClassVar[str] = "euler"
+    _drift_sees_time: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        input_channels: int,
+        hidden_channels: int,
+        num_layers: int,
+        control: bool,
+        activation: str,
+        inner_channels: int | None,
+        frequencies: int,
+    ) -> None:
+        super().__init__()
+        self.input_channels = input_channels
+        self.hidden_channels = hidden_channels
+        self.num_layers = num_layers
+        self.control = control
+        self.activation = activation
+        self.inner_channels = hidden_channels if inner_channels is None else inner_channels
+        self.frequencies = frequencies
+        for name in (
+            "input_channels",
+            "hidden_channels",
+            "num_layers",
+            "inner_channels",
+            "frequencies",
+        ):
+            size = getattr(self, name)
+            if not hasattr(size, "__index__") or size < 1:
+                raise ValueError(f"{name} must be a positive integer, not {size!r}.")
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}.")
+
+        zeta_inputs = (
+            2 * frequencies * self._drift_sees_time
+            + hidden_channels
+            + input_channels * bool(control)
+        )
+        self.initial = nn.Linear(input_channels, hidden_channels)
+        # The first layer is the paper's zeta.
+        self.drift_layers = self._layers(zeta_inputs, num_layers)
+        self._path: ControlPath | None = None
+
+    def _layers(self, inputs: int, hidden_layers: int) -> nn.ModuleList:
+        widths = [inputs, *[self.inner_channels] * hidden_layers, self.hidden_channels]
+        return nn.ModuleList(nn.Linear(a, b) for a, b in zip(widths, widths[1:], strict=False))
+
+    def _network(self, layers: nn.ModuleList, inputs: Sequence[Rows]) -> Rows:
+        activation = getattr(torch, self.activation, None) or getattr(
+            nn.functional, self.activation
+        )
+        x = inputs[0] if len(inputs) == 1 else torch.cat(list(inputs), -1)
+        for depth, layer in enumerate(layers):
+            x = layer(activation(x) if depth else x)
+        return torch.tanh(x)
+
+    def _time_code(self, t: Tensor, z: Rows) -> Rows:
+        """c(t): the sines and then cosines of t, 2t, 4t, ... One row, which all of z's share."""
+        angles = t[..., None, None]
+        if self.frequencies > 1:
+            angles = angles * 2 ** torch.arange(self.frequencies, device=t.device)
+        code = torch.cat([angles.sin(), angles.cos()], -1)
+        return z.tracer.table(code, per_step=True) if isinstance(z, Symbol) else code.to(z)
+
+    def _gamma(self, t: Tensor, z: Rows) -> Rows:
+        inputs = [for_each_row(self._time_code(t, z), z), z] if self._drift_sees_time else [z]
+        if self.control:
+            inputs.append(self._control_path().evaluate(t, z))
+        return self._network(self.drift_layers, inputs)
+
+    def f(self, t: Tensor, z: Rows) -> Rows:
+        """The drift."""
+        return self._gamma(as_time(t), z)
+
+    def g(self, t: Tensor, z: Rows) -> Rows:
+        """The diagonal of the diffusion."""
+        raise NotImplementedError
+
+    def set_X(self, coeffs: Tensor, times: Tensor | Sequence[float]) -> None:
+        """Sets the control path that f reads, from torchcde's cubic coefficients."""
+        self._path = ControlPath.checked(coeffs, times, self.input_channels)
+
+    def forward(
+        self,
+        coeffs: Tensor,
+        times: Tensor | Sequence[float],
+        *,
+        method: str | None = None,
+        dt: float | None = None,
+        bm: Any = None,
+        backend: str = "auto",
+        seed: int | None = None,
+    ) -> Tensor:
+        """z at each of `times`, from z(0) = h(X(t0)): (batch, len(times), hidden_channels).
+
+        It takes one step for each interval, or steps of `dt`. The other options are `sdeint`'s.
+        The path given to `set_X` is neither used nor changed.
+        """
+        path = ControlPath.checked(coeffs, times, self.input_channels)
+        self._check_matches("coeffs", coeffs)
+        z0 = self.initial(path.start())
+        if self._is_unmodified():
+            return self._with_path(path)._solve(z0, method, dt, bm, backend, seed)
+        # The user's own f and g must see, and may write to, this very module.
+        previous, self._path = self._path, path
+        try:
+            return self._solve(z0, method, dt, bm, backend, seed)
+        finally:
+            self._path = previous
+
+    def _with_path(self, path: ControlPath) -> Self:
+        """A view of this model, so that threads which share it do not share a path."""
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _path=path)
+        return view
+
+    def _solve(
+        self, z0: Tensor, method: str | None, dt: float | None, bm: Any, backend: str, seed: Any
+    ) -> Tensor:
+        problem.check_backend(backend)
+        z0 = problem.check_initial_state(z0)
+        sde = equation.read(self, z0)
+        if method == "log_ode":
+            raise ValueError("method='log_ode' is available through set_X() and sdeint().")
+        scheme = problem.choose_scheme(sde, method or self._default_method, None, bm)
+        times = self._control_path().times
+        steps = (
+            grid.through(times, z0.device) if dt is None else grid.with_step(times, dt, z0.device)
+        )
+        task = problem.Problem(sde, scheme, z0, steps, bm, problem.as_seed(seed, z0.device))
+        return dispatch.solve(task, backend)[0].transpose(0, 1)
+
+    def _control_path(self) -> ControlPath:
+        if self._path is None:
+            raise ValueError(
+                "This model has no control path. Call set_X(coeffs, times) before solving."
+            )
+        return self._path
+
+    def _check_matches(self, name: str, tensor: Tensor) -> None:
+        weight = next(self.initial.parameters(), tensor)
+        if tensor.device != weight.device:
+            raise ValueError(
+                f"{name} is on {tensor.device} but the model is on {weight.device}. Move one with .to()."
+            )
+        if problem.working_dtype(tensor.dtype) != problem.working_dtype(weight.dtype):
+            raise TypeError(
+                f"{name} is {tensor.dtype} but the model is {weight.dtype}. Convert one with .to()."
+            )
+
+    def _symbolic_functions(self, y0: Tensor) -> Functions | None:
+        """The solver's hook: functions that are safe on symbols, or None to have them captured."""
+        if not self._is_unmodified():
+            return None
+        self._check_matches("y0", y0)
+        if y0.shape[1] != self.hidden_channels:
+            raise ValueError(
+                f"y0 has {y0.shape[1]} channels but the model has {self.hidden_channels} hidden channels."
+            )
+        if self.control:
+            coeffs = self._control_path().coeffs
+            self._check_matches("The control path", coeffs)
+            if y0.shape[0] != coeffs.shape[0]:
+                raise ValueError(
+                    f"y0 has {y0.shape[0]} rows but the control path has {coeffs.shape[0]}. "
+                    "Call set_X() with this batch's coefficients."
+                )
+        return self._functions()
+
+    def _functions(self) -> Functions:
+        return {"f": self.f, "g": self.g}
+
+    def _is_unmodified(self) -> bool:
+        """Whether f and g are ours, through plain layers that nothing watches."""
+        if self.noise_type != "diagonal" or any(name in vars(self) for name in ("f", "g")):
+            return False
+        ours = next(base for base in type(self).__mro__ if base.__module__.startswith("fastsde."))
+        for base in type(self).__mro__[: type(self).__mro__.index(ours)]:
+            if any(name in vars(base) for name in _DYNAMICS):
+                return False
+        if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
+            return False
+        stacks = [self._modules.get(name, ()) for name in ("drift_layers", "diffusion_layers")]
+        return all(_is_plain_linear(layer) for stack in stacks for layer in stack)  # type: ignore[union-attr]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A path that came out of another network is no leaf, and could not be copied.
+        state: dict[str, Any] = super().__getstate__()
+        if self._path is not None:
+            state["_path"] = self._path._replace(coeffs=self._path.coeffs.detach())
+        return state
+
+
+_DYNAMICS = ("f", "g", "_gamma", "_sigma", "_rates", "_network", "_time_code")
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    return (
+        type(layer) is nn.Linear
+        and "forward" not in vars(layer)
+        and not any(getattr(layer, hooks) for hooks in _HOOKS)
+        and all(p is None or type(p) in (nn.Parameter, Tensor) for p in layer._parameters.values())
+    )
+
+
+def as_time(t: Tensor | float) -> Tensor:
+    return t if isinstance(t, Tensor) else torch.tensor(t, dtype=torch.float64)
+
+
+def for_each_row(shared: Rows, z: Rows) -> Rows:
+    return shared if isinstance(z, Symbol) else shared.expand(z.shape[0], -1)

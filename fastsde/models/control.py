@@ -1,0 +1,50 @@
+"""The control path X(t): a cubic spline in torchcde's layout."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastsde.program.symbols import Symbol
+from fastsde.schemes.base import Rows
+from fastsde.solver import grid
+
+
+class ControlPath(NamedTuple):
+    # (batch, intervals, 4 * channels): a, b, 2c and 3d of a + b s + c s^2 + d s^3.
+    coeffs: Tensor
+    times: Tensor
+
+    @staticmethod
+    def checked(coeffs: Any, times: Any, channels: int) -> "ControlPath":
+        if not isinstance(coeffs, Tensor) or not coeffs.is_floating_point():
+            raise TypeError(
+                f"coeffs must be a floating-point tensor, not {getattr(coeffs, 'dtype', type(coeffs))}."
+            )
+        times = grid.as_times(times, coeffs, "times")
+        if times.shape[0] < 2:
+            raise ValueError("times must hold at least two points.")
+        if coeffs.dim() != 3 or coeffs.shape[1:] != (times.shape[0] - 1, 4 * channels):
+            raise ValueError(
+                f"coeffs has shape {tuple(coeffs.shape)}, but cubic coefficients for {times.shape[0]} times and "
+                f"{channels} input channels have shape (batch, {times.shape[0] - 1}, {4 * channels}). Make them "
+                "with torchcde.hermite_cubic_coefficients_with_backward_differences(x, times)."
+            )
+        grid.check_increasing(times, "times")
+        return ControlPath(coeffs, times.to(coeffs.device, non_blocking=True).contiguous())
+
+    def start(self) -> Tensor:
+        return self.coeffs[:, 0, : self.coeffs.shape[2] // 4]
+
+    def evaluate(self, t: Tensor, z: Rows) -> Rows:
+        """X(t), for the rows of z. Past either end, the nearest cubic carries on."""
+        interval = torch.bucketize(t, self.times[1:-1])
+        s = t - self.times[interval]
+        if isinstance(z, Symbol):
+            square = s * s
+            basis = torch.stack([torch.ones_like(s), s, square / 2, square * s / 3], -1)
+            return z.tracer.lookup(
+                interval, basis[:, None], self.coeffs.transpose(0, 1).chunk(4, -1)
+            )
+        a, b, two_c, three_d = self.coeffs[:, interval].to(z.dtype).chunk(4, -1)
+        return a + (b + (two_c / 2 + three_d * (s / 3)) * s) * s

@@ -1,0 +1,139 @@
+"""A solve as step programs: one, or one for each stretch of time between branches on t."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastsde.capture import BranchChanges, Capture
+from fastsde.errors import NotFusableError
+from fastsde.program.graph import Program
+from fastsde.program.symbols import Tracer
+from fastsde.schemes.base import Step
+from fastsde.solver import launch, noise, pieces
+from fastsde.solver.grid import Grid
+from fastsde.solver.problem import Problem, is_autocasting, random_seed, working_dtype
+
+MAX_WIDTH = 1 << 16
+# Each stretch is captured anew, which costs as much as several steps taken one by one.
+_MAX_STRETCHES = 32
+
+
+class Stretch(NamedTuple):
+    grid: Grid
+    program: Program
+    arrays: list[Tensor]
+
+
+class Tracing:
+    """Raises NotFusableError, before anything is solved, if the problem cannot be fused."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        y0 = problem.y0
+        self.dtype = working_dtype(y0.dtype)
+        if self.dtype not in (torch.float32, torch.float64):
+            raise NotFusableError(f"the state is {y0.dtype}")
+        if (
+            torch.autograd.forward_ad._current_level >= 0
+            or torch._C._are_functorch_transforms_active()
+        ):
+            raise NotFusableError(
+                "forward-mode differentiation or a torch.func transform is active"
+            )
+        if y0.shape[1] > MAX_WIDTH:
+            raise NotFusableError(f"the state has more than {MAX_WIDTH:,} channels")
+        equation = problem.equation
+        with _without_autocast(y0):
+            self._capture = None
+            channels: int | None = y0.shape[1]
+            if not equation.takes_symbols:
+                self._capture = Capture(
+                    equation.owner, equation.functions, y0, equation.check_results
+                )
+                channels = self._capture.noise_channels(problem.grid.times[0])
+            self.channels = equation.noise_channels(y0, problem.bm, channels)
+            self.state_shapes = problem.state_shapes(self.channels)
+            self.stretches = self._find_stretches()
+
+    def _find_stretches(self) -> list[Stretch]:
+        grid = self.problem.grid
+        stretches: list[Stretch] = []
+        start, stop = 0, grid.steps
+        while start < grid.steps:
+            if len(stretches) == _MAX_STRETCHES:
+                assert self._capture is not None
+                raise NotFusableError(
+                    f"{self._capture.last_branch} changes more than {_MAX_STRETCHES} times"
+                )
+            try:
+                stretches.append(self.trace(grid.piece(start, stop), with_bm=False))
+            except BranchChanges as change:
+                stop = start + change.step
+            else:
+                start, stop = stop, grid.steps
+        return stretches
+
+    def trace(self, grid: Grid, with_bm: bool) -> Stretch:
+        equation, scheme, y0 = self.problem[:3]
+        tracer = Tracer(self.dtype, y0.device)
+        states = [tracer.state(int(math.prod(shape[1:]))) for shape in self.state_shapes]
+        t0, t1 = grid.times[:-1], grid.times[1:]
+        dt = t1 - t0
+        if with_bm:
+            increments = noise.tabulated(tracer, self.problem.bm, grid.times, scheme.needs_dU)
+        else:
+            increments = list(noise.drawn(tracer, self.channels, dt, scheme.needs_dU))
+        field = equation.field(self._capture.functions if self._capture else None)
+        next_states = scheme.next_states(field, Step(t0, t1, dt, *increments), *states)
+        if [state.width for state in next_states] != [state.width for state in states]:
+            raise ValueError(f"The SDE's functions do not return y0's {y0.shape[1]} channels.")
+        return Stretch(grid, *tracer.finish(next_states))
+
+    def solve(self, backend: str, warn: launch.Warn) -> tuple[Tensor, list[Tensor]]:
+        problem, y0 = self.problem, self.problem.y0
+        seed = problem.seed
+        if seed is None:
+            # The caller's Brownian motion alone leaves torch's generator as it was.
+            needed = problem.bm is None or (self._capture is not None and self._capture.draws)
+            seed = (
+                random_seed(y0.device)
+                if needed
+                else torch.zeros(1, dtype=torch.int64, device=y0.device)
+            )
+
+        def advance(stretch: Stretch, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            with _without_autocast(y0):
+                if problem.bm is not None:
+                    stretch = self.trace(stretch.grid, with_bm=True)
+                schedule = stretch.grid.schedule(seed, self.dtype)
+                return launch.run(backend, stretch.program, states, stretch.arrays, schedule, warn)
+
+        stretches = self.stretches
+        # The kernels bound their own memory, but not that of a table of increments.
+        recompute = problem.save_memory and problem.bm is not None
+        if recompute:
+            stretches = [s._replace(grid=grid) for s in stretches for grid in pieces.split(s.grid)]
+        with _without_autocast(y0):
+            states = [
+                state.flatten(1).to(self.dtype) for state in problem.first_states(self.channels)
+            ]
+        trajectory, finals = pieces.chain(
+            [functools.partial(advance, s) for s in stretches], states, recompute
+        )
+        extra = zip(finals[1:], self.state_shapes[1:], strict=True)
+        return trajectory.to(y0.dtype), [
+            final.reshape(shape).to(y0.dtype) for final, shape in extra
+        ]
+
+
+def _without_autocast(y0: Tensor) -> contextlib.AbstractContextManager[object]:
+    return (
+        torch.autocast(y0.device.type, enabled=False)
+        if is_autocasting(y0)
+        else contextlib.nullcontext()
+    )

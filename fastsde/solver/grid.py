@@ -1,0 +1,169 @@
+"""The times that a solve steps through, and where its outputs fall among them."""
+
+import math
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsde.backends.interface import Schedule
+
+MAX_STEPS = 10_000_000
+
+# id -> version of GPU tensors already found increasing: reading them again would synchronise.
+_checked: dict[int, int] = {}
+
+
+class Grid(NamedTuple):
+    # (steps + 1,), in the dtype of the caller's times.
+    times: Tensor
+    # As in Schedule.
+    output_starts: Tensor
+    output_weights: Tensor
+    first_step: int = 0
+
+    @property
+    def steps(self) -> int:
+        return self.times.shape[0] - 1
+
+    def piece(self, start: int, stop: int) -> "Grid":
+        if (start, stop) == (0, self.steps):
+            return self
+        starts = self.output_starts[start : stop + 1]
+        weights = self.output_weights[int(starts[0]) : int(starts[-1])]
+        return Grid(
+            self.times[start : stop + 1], starts - starts[0], weights, self.first_step + start
+        )
+
+    def schedule(self, seed: Tensor, dtype: torch.dtype) -> Schedule:
+        return Schedule(self.output_starts, self.output_weights.to(dtype), seed, self.first_step)
+
+
+def as_times(ts: Any, y0: Tensor, name: str = "ts") -> Tensor:
+    """`ts` as a 1-D floating tensor. Its values are not read."""
+    if not isinstance(ts, Tensor):
+        if not isinstance(ts, list | tuple) or not all(isinstance(t, int | float) for t in ts):
+            raise ValueError(
+                f"{name} must be a 1-D tensor, or a list or tuple of numbers, not {type(ts).__name__}."
+            )
+        ts = torch.tensor(ts, dtype=torch.promote_types(y0.real.dtype, torch.float32))
+    if ts.dim() > 1:
+        raise ValueError(
+            f"{name} has shape {tuple(ts.shape)}, but times are shared by the whole batch and must be 1-D. "
+            "Use the union of all series' times, with NaN in the data where a series has no observation."
+        )
+    if ts.dim() == 0 or ts.shape[0] == 0:
+        raise ValueError(f"{name} must be 1-D and hold at least the starting time.")
+    if ts.requires_grad:
+        raise ValueError(f"{name} must not require a gradient. Pass {name}.detach().")
+    if ts.is_complex():
+        raise TypeError(f"{name} must be real, not {ts.dtype}.")
+    if ts.dtype in (torch.float32, torch.float64):
+        return ts
+    return ts.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
+
+
+def check_increasing(ts: Tensor, name: str = "ts") -> None:
+    if torch.compiler.is_compiling():
+        torch._assert_async(
+            (ts.diff() > 0).all() & ts.isfinite().all(), f"{name} must be finite and increasing."
+        )
+        return
+    remembered = not ts.is_cpu and not ts.is_inference()
+    if remembered and _checked.get(id(ts)) == ts._version:
+        return
+    values = _on_host(ts)
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} must be finite, but holds {values[~np.isfinite(values)][0]}.")
+    falls = values[1:] <= values[:-1]
+    if falls.any():
+        i = falls.argmax()
+        raise ValueError(
+            f"{name} must be strictly increasing, but {name}[{i}] = {values[i]} is followed by {values[i + 1]}. "
+            "To solve backwards, negate time: pass -ts, with drift -f(-t, y) and diffusion g(-t, y)."
+        )
+    if remembered:
+        _checked[id(ts)] = ts._version
+        weakref.finalize(ts, _checked.pop, id(ts), None)
+
+
+def through(times: Tensor, device: torch.device) -> Grid:
+    """One step for each interval of `times`, and an output after each."""
+    steps = times.shape[0] - 1
+    _check_step_count(steps)
+    weights = torch.arange(2, dtype=times.dtype, device=device).repeat(steps, 1)
+    return Grid(
+        times.to(device, non_blocking=True), torch.arange(steps + 1, device=device), weights
+    )
+
+
+def with_step(ts: Tensor, dt: Any, device: torch.device) -> Grid:
+    """torchsde's grid: t += dt in the dtype of ts, with the last step cut at ts[-1]."""
+    if isinstance(dt, Tensor):
+        if dt.requires_grad:
+            raise ValueError("dt must not require a gradient. Pass dt.detach().")
+        ts = ts.to(torch.promote_types(ts.dtype, dt.dtype))
+        if dt.numel() == 1 and dt.device == ts.device:
+            # One transfer from a GPU for both.
+            both = torch.cat([ts, dt.reshape(1).to(ts.dtype)]).cpu()
+            ts, dt = both[:-1], both[-1]
+    ts = ts.cpu()
+    check_increasing(ts)
+    outputs = _on_host(ts)
+    times = _accumulate(outputs[0], outputs[-1], check_step_size(dt))
+
+    later = outputs[1:]
+    after = np.searchsorted(times, later)
+    t0, t1 = times[after - 1], times[after]
+    weights = np.stack([(t1 - later) / (t1 - t0), (later - t0) / (t1 - t0)], axis=1)
+    starts = np.searchsorted(later, times, side="right").astype(np.int64)
+    times_, starts_, weights_ = (
+        torch.from_numpy(a).to(device, non_blocking=True) for a in (times, starts, weights)
+    )
+    return Grid(times_, starts_, weights_)
+
+
+def check_step_size(dt: Any) -> float:
+    if not hasattr(dt, "__float__") or math.prod(getattr(dt, "shape", ())) != 1:
+        raise TypeError(f"dt must be one number, not {dt!r}.")
+    if not float(dt) > 0:
+        raise ValueError(f"dt must be positive, not {float(dt)}.")
+    return float(dt)
+
+
+def _on_host(ts: Tensor) -> np.ndarray:
+    # Under torch.func's transforms every tensor is a wrapper, which .numpy() refuses.
+    if torch._C._are_functorch_transforms_active():
+        return np.array(ts.tolist(), dtype=np.float64 if ts.dtype == torch.float64 else np.float32)
+    return ts.numpy(force=True)
+
+
+def _accumulate(start: np.floating, end: np.floating, dt: float) -> np.ndarray:
+    times = np.array([start])
+    while times[-1] < end:
+        remaining = (float(end) - float(times[-1])) / dt
+        with np.errstate(over="ignore"):
+            increments = np.full(int(min(remaining, MAX_STEPS)) + 2, dt, dtype=times.dtype)
+            increments[0] = times[-1]
+            # A running sum in the array's dtype, so it rounds as a loop of t += dt would.
+            more = np.cumsum(increments, dtype=times.dtype)
+        if more[-1] < end and more[-1] == more[-2] and remaining <= MAX_STEPS:
+            raise ValueError(
+                f"Time cannot advance: at t = {more[-1]}, t + {dt} == t in {times.dtype}. "
+                "Shift time so that it starts near 0, or use float64 times."
+            )
+        _check_step_count(len(times) - 1 + remaining)
+        times = np.concatenate([times, more[1:]])
+    times = times[: np.searchsorted(times, end) + 1]
+    times[-1] = end
+    return times
+
+
+def _check_step_count(steps: float) -> None:
+    if steps > MAX_STEPS:
+        raise ValueError(
+            f"This solve would take {float(steps):,.0f} steps, and the limit is {MAX_STEPS:,}. "
+            "Use a larger dt, or rescale time."
+        )

@@ -1,0 +1,46 @@
+"""Brownian increments: ours, drawn by the kernel, or those of the caller's Brownian motion."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM, Tracer
+from fastsde.schemes.base import Rows
+
+
+def from_normals(first: Rows, second: Rows, dt: Tensor) -> tuple[Rows, Rows]:
+    """dW, and dU if there is a second draw: dU / dt - dW / 2 is N(0, dt / 12), independent of dW."""
+    dW = first * dt.sqrt()
+    return dW, None if second is None else (0.5 * dW + second * (dt / 12).sqrt()) * dt
+
+
+def drawn(tracer: Tracer, channels: int, dt: Tensor, needs_dU: bool) -> tuple[Rows, Rows]:
+    second = tracer.draw("normal", channels, LEVY_AREA_STREAM) if needs_dU else None
+    return from_normals(tracer.draw("normal", channels, BROWNIAN_STREAM), second, dt)
+
+
+def query(bm: Any, t0: Tensor, t1: Tensor, needs_dU: bool) -> tuple[Tensor, ...]:
+    return tuple(bm(t0, t1, return_U=True)) if needs_dU else (bm(t0, t1),)
+
+
+def tabulated(tracer: Tracer, bm: Any, times: Tensor, needs_dU: bool) -> list[Rows]:
+    points = times.cpu().unbind()
+    increments = [query(bm, t0, t1, needs_dU) for t0, t1 in zip(points, points[1:], strict=False)]
+    return [
+        tracer.table(torch.stack(kind), per_step=True, per_row=True)
+        for kind in zip(*increments, strict=True)
+    ]
+
+
+def check_matches(bm: Any, y0: Tensor) -> None:
+    """A narrower dtype is widened, as PyTorch would; a wider one would change the result's."""
+    if bm is None:
+        return
+    widest = torch.promote_types(y0.dtype, torch.float32)
+    if torch.promote_types(bm.dtype, widest) != widest:
+        raise TypeError(f"bm is {bm.dtype} but y0 is {y0.dtype}. Make it with dtype=y0.dtype.")
+    if torch.device(bm.device).type != y0.device.type:
+        raise ValueError(
+            f"bm is on {bm.device} but y0 is on {y0.device}. Make it with device=y0.device."
+        )

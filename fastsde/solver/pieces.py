@@ -1,0 +1,118 @@
+"""A solve run as consecutive pieces, which backward may recompute one at a time."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fastsde.solver.grid import Grid
+
+# states -> (a trajectory that starts with the first of them, the final states)
+Piece = Callable[[Sequence[Tensor]], tuple[Tensor, list[Tensor]]]
+
+
+def split(grid: Grid) -> list[Grid]:
+    """About sqrt(steps) pieces of as many steps each."""
+    length = math.isqrt(grid.steps - 1) + 1
+    return [
+        grid.piece(start, min(start + length, grid.steps)) for start in range(0, grid.steps, length)
+    ]
+
+
+def chain(
+    pieces: Sequence[Piece], states: Sequence[Tensor], recompute: bool
+) -> tuple[Tensor, list[Tensor]]:
+    parts = []
+    for piece in pieces:
+        run = _Recomputed(piece) if recompute and torch.is_grad_enabled() else piece
+        trajectory, states = run(states)
+        parts.append(trajectory[1:] if parts else trajectory)
+    return parts[0] if len(parts) == 1 else torch.cat(parts), list(states)
+
+
+class _Slot:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()
+
+
+class _Recomputed:
+    """Drops what autograd saves during a piece, and runs the piece again when backward asks.
+
+    Unlike torch.utils.checkpoint, it holds the tensors until the piece ends. So a function that
+    calls autograd itself, as Milstein's scheme does, sets off no recomputation at every step.
+    """
+
+    def __init__(self, piece: Piece) -> None:
+        self._piece = piece
+        self._slots: list[weakref.ref[_Slot]] = []
+
+    def __call__(self, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        device = self._device = states[0].device
+        self._states = [state.detach().requires_grad_(state.requires_grad) for state in states]
+        self._gpus = [device] if device.type == "cuda" else []
+        self._generators = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
+        self._autocast = functools.partial(
+            torch.autocast,
+            device.type,
+            torch.get_autocast_dtype(device.type),
+            torch.is_autocast_enabled(device.type),
+        )
+        with (
+            torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack),
+            self._autocast(cache_enabled=False),
+        ):
+            trajectory, finals = self._piece(states)
+        self._final = finals[0].detach()
+        for reference in self._slots:
+            if slot := reference():
+                slot.tensor = None
+        return trajectory, finals
+
+    def _pack(self, tensor: Tensor) -> _Slot:
+        slot = _Slot(tensor)
+        self._slots.append(weakref.ref(slot))
+        return slot
+
+    def _unpack(self, slot: _Slot) -> Tensor:
+        if slot.tensor is None:
+            self._refill()
+        assert slot.tensor is not None
+        return slot.tensor
+
+    def _refill(self) -> None:
+        saved: list[Tensor] = []
+
+        def keep(tensor: Tensor) -> Tensor:
+            saved.append(tensor.detach())
+            return saved[-1]
+
+        hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+        with (
+            torch.random.fork_rng(self._gpus),
+            torch.enable_grad(),
+            hooks,
+            self._autocast(cache_enabled=False),
+        ):
+            torch.set_rng_state(self._generators[0])
+            for gpu, state in zip(self._gpus, self._generators[1:], strict=True):
+                torch.cuda.set_rng_state(state, gpu)
+            final = self._piece(self._states)[1][0].detach()
+        if len(saved) != len(self._slots) or not _same_up_to_rounding(final, self._final):
+            raise RuntimeError(
+                "sdeint_adjoint solved part of the SDE again for the backward pass, and got another result. "
+                "Leave the SDE's parameters, context and control path as they are until backward, or use sdeint."
+            )
+        for reference, tensor in zip(self._slots, saved, strict=True):
+            if slot := reference():
+                slot.tensor = tensor
+
+
+def _same_up_to_rounding(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape or not b.numel():
+        return a.shape == b.shape
+    tolerance = min(1e-2, 64 * torch.finfo(b.dtype).eps)
+    scale = float(b.abs().nan_to_num(0, 0).max())
+    return torch.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True)

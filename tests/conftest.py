@@ -1,0 +1,81 @@
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--engine", type=Path, help="a build folder whose CPU engine replaces the installed one"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "engine: exercises the CPU engine, so it also runs under sanitizers"
+    )
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+    if folder := config.getoption("--engine"):
+        (library,) = folder.glob("_cpu.*.so")
+        spec = importlib.util.spec_from_file_location("fastsde._cpu", library)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+
+
+def pytest_generate_tests(metafunc):
+    # Imported here so that --engine takes effect first.
+    from tests.targets import cpu, cuda, triton
+
+    for name, targets in (
+        ("target", cpu.TARGETS + triton.TARGETS + cuda.TARGETS),
+        ("cpu_target", cpu.TARGETS),
+    ):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, targets, indirect=True)
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    request.param.activate(monkeypatch)
+    return request.param
+
+
+@pytest.fixture
+def cpu_target(request, monkeypatch):
+    request.param.activate(monkeypatch)
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=["tape", "replay"])
+def memory(request, monkeypatch):
+    """Backward from a kept tape, or from checkpoints."""
+    from tests.support import force_replay
+
+    if request.param == "replay":
+        force_replay(monkeypatch)
+
+
+@pytest.fixture
+def threads():
+    """Call it to set torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -95,9 +95,11 @@ class SegmentedBackend(abc.ABC):
         assert plan.backward is not None
         deferred = _defer_sums(plan.backward)
         cotangents = job.memory.new_empty(job.segment, batch, deferred.width)
-        tape = (
-            job.memory.new_empty(job.segment, batch, plan.tape_width) if plan.replay else job.memory
-        )
+        if plan.replay:
+            tape = job.memory.new_empty(job.segment, batch, plan.tape_width)
+        else:
+            # A saved-tensor hook may have given it other strides.
+            tape = job.memory.contiguous()
         for start in reversed(range(0, job.schedule.steps, job.segment)):
             stop = min(start + job.segment, job.schedule.steps)
             launch = Launch(

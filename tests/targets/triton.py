@@ -1,1 +1,22 @@
-TARGETS = []
+import importlib.util
+
+import pytest
+import torch
+
+from tests.targets import Target
+
+
+def _interpret(monkeypatch):
+    # Imported first: with the variable set, triton's own library would stay interpreted for good.
+    importlib.import_module("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+INTERPRETER = Target("triton", "cpu", _interpret)
+
+if importlib.util.find_spec("triton") is None:
+    TARGETS = []
+elif torch.cuda.is_available():
+    TARGETS = [pytest.param(Target("triton", "cuda"), id="triton-gpu", marks=pytest.mark.gpu)]
+else:
+    TARGETS = [pytest.param(INTERPRETER, id="triton-interpreter")]

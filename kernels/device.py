@@ -1,0 +1,23 @@
+"""Functions that kernels call, and the row sum that they share."""
+
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.jit import JITFunction
+
+
+class DeviceFunction(JITFunction):
+    """`triton.jit` for both modes: the compiler inlines the body and the interpreter calls it.
+
+    `triton.jit` itself settles on one mode at import. So do `tl.sum` and `tl.zeros`, which the
+    kernels avoid for that reason.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+
+@DeviceFunction
+def total(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    # The interpreter knows this one combiner by sight, and runs any other number by number.
+    return tl.reduce(x, axis, tl.standard._sum_combine)

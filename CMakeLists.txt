@@ -31,7 +31,7 @@ if(FASTSDE_CUDA AND (CMAKE_CUDA_COMPILER OR NOT FASTSDE_CUDA STREQUAL "AUTO"))
     # Machine code for both, and sm_90's PTX for later cards.
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   endif()
-  # Older toolkits know neither sm_90 nor cudaLaunchKernelEx, and fail to be enabled.
+  # An old toolkit that happens to be on PATH must not fail the installation.
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner ERROR_QUIET)
   if(FASTSDE_CUDA STREQUAL "AUTO" AND nvcc_banner MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 LESS 12)
     message(WARNING "The CUDA engine needs CUDA 12 or later, so it is left out.")

@@ -30,7 +30,8 @@ template <int Rows, class T>
 __device__ __forceinline__ void matmul(const Team<T>& team, const Command& command,
                                        const char* image) {
     constexpr int kSize = Pack<T>::kSize;
-    constexpr int kInFlight = Rows == 1 ? 8 : 4;
+    // As many packs as fit in registers beside the sums.
+    constexpr int kInFlight = Rows == 1 ? 8 : kSize;
     const int packs = (command.detail[0] + kSize - 1) / kSize;
     const int row_packs = team.row_columns / kSize;
     const auto* const x = reinterpret_cast<const Pack<T>*>(team.at(command.args[0]));

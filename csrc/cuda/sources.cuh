@@ -8,19 +8,17 @@
 
 namespace fastsde::cuda {
 
-constexpr int kRowsInFlight = 4;
-
 // result[row][column] = read(row, column)
-template <class T, class Read>
+template <int RowsInFlight = 4, class T, class Read>
 __device__ __forceinline__ void fill(const Team<T>& team, const Command& command, Read read) {
     T* const result = team.at(command.result);
-    _Pragma("unroll 1") for (int first = 0; first < team.rows; first += kRowsInFlight) {
+    _Pragma("unroll 1") for (int first = 0; first < team.rows; first += RowsInFlight) {
         FASTSDE_FOR_OWN_COLUMNS(column, team, command.width) {
-            T values[kRowsInFlight];
+            T values[RowsInFlight];
             // Repeating the last row avoids a branch, which would keep the loads apart.
-            FASTSDE_UNROLLED(i, kRowsInFlight)
+            FASTSDE_UNROLLED(i, RowsInFlight)
             values[i] = read(min(first + i, team.rows - 1), column);
-            FASTSDE_UNROLLED(i, kRowsInFlight) {
+            FASTSDE_UNROLLED(i, RowsInFlight) {
                 if (first + i < team.rows)
                     result[(first + i) * team.row_columns + column] = values[i];
             }
@@ -56,7 +54,7 @@ __device__ __forceinline__ void lookup(const Team<T>& team, const Command& comma
         strides[term] = arrays[2 + present].row_stride;
         factors[term] = basis[present];
     }
-    fill(team, command, [&](int row, int column) {
+    fill<8 / sizeof(T)>(team, command, [&](int row, int column) {
         T sum = 0;
         FASTSDE_UNROLLED(term, kMaxLookupTerms) {
             const T value = rows[term][row * strides[term] + column];

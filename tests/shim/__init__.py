@@ -5,14 +5,12 @@ import contextlib
 from fastsde.backends import cuda
 from fastsde.backends.cuda_blocks import WARP, Card
 from fastsde.backends.cuda_lowering import lower
+from tests.shim.build import engine
 
 
 class ShimBackend(cuda.CudaBackend):
     def __init__(self, adjust=None, index=0, shared_bytes=None):
         """adjust(block, itemsize, relower) may replace each block that the backend chooses."""
-        # Imported here so that collecting the tests needs no pybind11.
-        from tests.shim.build import engine
-
         super().__init__(engine(), index)
         self.adjust = adjust
         self.card = Card(self.card.multiprocessors, shared_bytes or self.card.shared_bytes)

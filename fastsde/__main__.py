@@ -1,0 +1,5 @@
+import sys
+
+from fastsde.cli import main
+
+sys.exit(main())

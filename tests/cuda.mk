@@ -1,0 +1,23 @@
+.PHONY: cuda-checks cuda-asan cuda-tsan gpu gpu-rehearsal
+
+SHIM_TESTS = tests/test_parity_operations.py tests/test_parity_models.py tests/test_cuda_engine.py \
+	-k 'cuda-shim or test_cuda_engine'
+# Python itself is not instrumented, so the runtime is preloaded. The shim builds to match it.
+preload = LD_PRELOAD="$$($(CXX) -print-file-name=lib$(1).so) $$($(CXX) -print-file-name=libstdc++.so)"
+
+cuda-checks: cuda-asan cuda-tsan
+
+cuda-asan: install
+	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys $(SHIM_TESTS)
+
+# One thread, because TSan cannot see how torch's own threads synchronise.
+cuda-tsan: install
+	$(call preload,tsan) TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -q --capture=sys $(SHIM_TESTS)
+
+# With no `install`: a GPU machine has its own torch, and perhaps no network.
+gpu:
+	$(PYTHON) bench/gpu/run.py $(if $(WHEELS),--wheels $(WHEELS))
+
+gpu-rehearsal: install
+	$(BIN)/python bench/gpu/run.py --rehearse

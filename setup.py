@@ -23,6 +23,9 @@ class CMakeBuild(build_ext):
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure, check=True)
+        # Or an engine that has since been switched off would be installed from an earlier build.
+        for module in build.glob("*.so"):
+            module.unlink()
         subprocess.run(["cmake", "--build", str(build), "-j", str(os.cpu_count() or 1)], check=True)
         for extension in self.extensions:
             target = Path(self.get_ext_fullpath(extension.name))

@@ -9,7 +9,7 @@ pybind11_add_module(_cuda NO_EXTRAS bindings.cpp engine.cu)
 list(JOIN FASTSDE_WARNINGS "," host_warnings)
 target_compile_options(_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:${FASTSDE_WARNINGS}>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${host_warnings};-lineinfo>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${host_warnings};-lineinfo;--threads=2>")
 if(FASTSDE_WERROR)
   target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
 endif()

@@ -60,7 +60,7 @@ def engine():
 def _make(name, *arguments):
     """The compiler's output, which is kept until a source or the command changes."""
     command = [_COMPILER, *_FLAGS, *map(str, arguments)]
-    digest = hashlib.sha256(" ".join(command).encode())
+    digest = hashlib.sha256(" ".join(command).replace(str(ROOT), "").encode())
     for folder in (SHIM, ENGINE, ROOT / "csrc/shared"):
         for source in sorted(folder.glob("*.[ch]*")):
             digest.update(source.read_bytes())

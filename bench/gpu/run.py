@@ -1,0 +1,192 @@
+"""`make gpu`: builds, tests and times fastsde on this machine's GPU, and writes one result file.
+
+It installs nothing into the Python that runs it, and carries on past any failure.
+"""
+
+import argparse
+import datetime
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+if not __package__:
+    sys.path[0] = str(Path(__file__).resolve().parents[2])
+
+from bench.gpu.stages import Runner, Stage, report
+
+ROOT = Path(__file__).resolve().parents[2]
+PYTHON = sys.executable
+
+# Those that need torch come without their dependencies, so that this machine's torch is kept.
+_BESIDE_TORCH = ("torchsde", "torchcde", "trampoline", "torchdiffeq")
+_TOOLS = ("setuptools", "pybind11", "cmake", "scipy", "pytest", "hypothesis")
+_SOURCES = (
+    "fastsde",
+    "kernels",
+    "csrc",
+    "CMakeLists.txt",
+    "setup.py",
+    "pyproject.toml",
+    "README.md",
+)
+_CHECKS = ("tests", "bench", "csrc", "pyproject.toml")
+# A rehearsal may have a sixth of a GPU machine's cores.
+_REHEARSAL_SLOWDOWN = 6
+
+_PIP = (PYTHON, "-m", "pip", "install", "--no-compile", "--disable-pip-version-check")
+_PYTEST = (PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
+_BUILD = (*_PIP, "--no-index", "--no-deps", "--no-build-isolation", "--target", ".", "./source")
+
+# The second is tried if the first fails, so that Triton and the peers still get their turn.
+BUILDS = (
+    Stage("build", 70, _BUILD),
+    Stage("build without CUDA", 20, _BUILD, {"CMAKE_ARGS": "-DFASTSDE_CUDA=OFF"}),
+)
+
+
+def copy(names: tuple[str, ...], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        if (ROOT / name).is_dir():
+            ignore = shutil.ignore_patterns("*.so", "__pycache__")
+            shutil.copytree(ROOT / name, folder / name, ignore=ignore)
+        else:
+            shutil.copy(ROOT / name, folder)
+
+
+def is_missing(name: str) -> bool:
+    return not (shutil.which(name) if name == "cmake" else importlib.util.find_spec(name))
+
+
+def dependency_stages(wheels: Path | None) -> Iterator[Stage]:
+    pip = (*_PIP, "--target", "site")
+    if wheels:
+        files = sorted(map(str, wheels.resolve().glob("*.whl")))
+        yield Stage("install wheels", 15, (*pip, "--no-index", "--no-deps", *files))
+        return
+    if missing := list(filter(is_missing, _BESIDE_TORCH)):
+        yield Stage("install peers", 5, (*pip, "--no-deps", *missing))
+    if missing := list(filter(is_missing, _TOOLS)):
+        yield Stage("install tools", 10, (*pip, *missing))
+
+
+def check_stages(rehearse: bool) -> Iterator[Stage]:
+    yield Stage("doctor", 20, (PYTHON, "-m", "fastsde", "doctor"))
+    parallel = () if is_missing("xdist") or rehearse else ("-n", str(min(8, os.cpu_count() or 1)))
+    for backend, seconds in (("cuda", 35), ("triton", 80)):
+        if rehearse:
+            chosen = ("tests/test_parity_models.py", "-k", f"{backend}- and inference")
+        else:
+            chosen = ("tests", "-m", "gpu", "-k", "triton" if backend == "triton" else "not triton")
+        command = (*_PYTEST, *parallel, "--continue-on-collection-errors", *chosen)
+        yield Stage(f"test {backend}", seconds, command, {"OMP_NUM_THREADS": "1"})
+
+    for tool, seconds in (("memcheck", 25), ("racecheck", 25), ("synccheck", 15)):
+        # memcheck takes Triton's kernels too, and sees an overrun only if torch pools no memory.
+        everything = tool == "memcheck"
+        command = (
+            *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
+            *(() if everything else ("--kernel-name", "kns=fastsde")),
+        )
+        selected = "full_sized and (cuda or 32-32)" if everything else "full_sized and cuda"
+        tests = (*_PYTEST, "tests/test_gpu.py", "-k", selected)
+        environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if everything else {}
+        if not rehearse:
+            yield Stage(tool, seconds, (*command, *tests), environment)
+        elif tool != "synccheck":
+            # No sanitizer can run, but pytest fails unless the selection finds its tests.
+            yield Stage(tool, seconds, (*tests, "--collect-only"), environment)
+
+
+def timing_stages(rehearse: bool) -> Iterator[Stage]:
+    for name, seconds in (
+        ("cuda", 15),
+        ("triton", 30),
+        ("jax", 30),
+        ("graph", 35),
+        ("torchsde", 50),
+    ):
+        if rehearse and name == "jax" and is_missing("jax"):
+            continue
+        command = (PYTHON, "-m", "bench.gpu.timing", name, *["--rehearse"] * rehearse)
+        interpret = {"TRITON_INTERPRET": "1"} if rehearse and name == "triton" else {}
+        yield Stage(f"time {name}", seconds, command, interpret)
+
+
+def first_line(*command: str) -> str | None:
+    try:
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=3)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return None if result.returncode else result.stdout.partition("\n")[0]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--wheels", type=Path, help="a folder of wheels for what is missing here")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny shapes")
+    parser.add_argument("--installed", action="store_true", help="use the installed fastsde")
+    parser.add_argument("--folder", type=Path, default=ROOT / "build", help="where to work")
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    rehearse = arguments.rehearse
+    folder = arguments.folder.resolve() / "gpu-run"
+    shutil.rmtree(folder, ignore_errors=True)
+    # The package is installed beside a copy of its tests, which therefore see what a user gets.
+    copy(_CHECKS, folder)
+    if rehearse:
+        # Shares the shim's build with the test suite.
+        (ROOT / "build/shim").mkdir(parents=True, exist_ok=True)
+        (folder / "build").mkdir()
+        (folder / "build/shim").symlink_to(ROOT / "build/shim")
+
+    paths = (folder / "site/bin", Path(PYTHON).parent, os.environ["PATH"], "/usr/local/cuda/bin")
+    os.environ["PATH"] = os.pathsep.join(map(str, paths))
+    modules = filter(None, (str(folder / "site"), os.environ.get("PYTHONPATH")))
+    runner = Runner(
+        folder, {**os.environ, "PYTHONPATH": os.pathsep.join(modules), "PYTHONUNBUFFERED": "1"}
+    )
+
+    card = first_line("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+    name, _, driver = (card or "No GPU found, none").rpartition(", ")
+    commit = first_line("git", "describe", "--always", "--dirty") or "unknown"
+    title = f"{name}, driver {driver}"
+    result = ROOT / "bench/gpu/results" / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}.md"
+    if rehearse:
+        title, result = "REHEARSAL on the CPU: no figure here is a GPU's", folder / "rehearsal.md"
+    elif card is None:
+        result = folder / result.name
+    title += f" ({datetime.date.today()}, commit {commit})"
+    results = [result, *([Path(os.environ["OUT"]) / result.name] if os.environ.get("OUT") else [])]
+
+    def run(stage: Stage) -> bool:
+        scale = _REHEARSAL_SLOWDOWN if rehearse else 1
+        outcome = runner.run(stage._replace(seconds=stage.seconds * scale))
+        # After every stage, so that an interrupted run leaves what it had.
+        for path in results:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(report(title, runner.outcomes))
+        return outcome.passed
+
+    for stage in dependency_stages(arguments.wheels):
+        run(stage)
+    if not arguments.installed:
+        copy(_SOURCES, folder / "source")
+        if not run(BUILDS[0]):
+            run(BUILDS[1])
+    for stage in (*check_stages(rehearse), *timing_stages(rehearse)):
+        run(stage)
+    print(f"Wrote {result}. Full logs are in {folder}.")
+    return int(not all(outcome.passed for outcome in runner.outcomes))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -18,6 +18,7 @@ from fastsde.program.graph import Program
 from . import tiling
 from .generator import Precision, Source, generate
 
+_REGISTERS = 1 << 16
 # The interpreter patches triton.language while it runs, and keeps the block's index in a global.
 _INTERPRETER_LOCK = threading.Lock()
 
@@ -53,6 +54,8 @@ def compile_for(
             target=GPUTarget("cuda", card.capability, 32),
             options={
                 "num_warps": source.tiling.warps,
+                # Otherwise ptxas spills to make room for more blocks than a batch has.
+                "maxnreg": min(255, _REGISTERS // (32 * source.tiling.warps)),
                 # Pipelining would multiply the shared memory of every streamed weight.
                 "num_stages": 1,
                 # Subnormal numbers are kept, as in PyTorch.

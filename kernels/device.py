@@ -1,4 +1,4 @@
-"""Functions that kernels call, and the row sum that they share."""
+"""Functions that kernels call, and the two that cross columns."""
 
 from typing import Any
 
@@ -21,3 +21,12 @@ class DeviceFunction(JITFunction):
 def total(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     # The interpreter knows this one combiner by sight, and runs any other number by number.
     return tl.reduce(x, axis, tl.standard._sum_combine)
+
+
+@DeviceFunction
+def gather(x: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """x[:, columns], for `columns` of shape (1, n)."""
+    # Flattened, because for some shapes a gather in two dimensions crashes the compiler.
+    index = tl.arange(0, x.shape[0])[:, None] * x.shape[1] + columns
+    flat = tl.gather(tl.reshape(x, (x.numel,)), tl.reshape(index, (index.numel,)), 0)
+    return tl.reshape(flat, index.shape)

@@ -117,12 +117,10 @@ class _Writer:
         node = self.program.nodes[position]
         args = [f"v{arg}" for arg in node.args]
         if node.op in EXPRESSIONS:
-            expression: str | None = EXPRESSIONS[node.op].format(*args)
+            lines.append(f"v{position} = {EXPRESSIONS[node.op].format(*args)}")
         elif node.op == "collect":
-            expression = self.collect(node, f"v{position}", *args)
-        else:
-            expression = STRUCTURES[node.op](self, node, *args)
-        if expression:
+            self.collect(node, f"v{position}", *args)
+        elif expression := _STRUCTURES[node.op](self, node, *args):
             lines.append(f"v{position} = {expression}")
 
     def write_checkpoint(self) -> None:
@@ -147,7 +145,12 @@ class _Writer:
     def load(self, node: Node) -> str:
         per_step, per_row = node.detail
         row = self.array_row(node.arrays[0], "step" if per_step else None, per_row)
-        return f"tl.load({self.place(row, node.width)}, 0.0)"
+        if per_row:
+            return f"tl.load({self.place(row, node.width)}, 0.0)"
+        if node.width > 1:
+            columns = self.columns(node.width)
+            row = f"{row} + {columns}, {columns} < {node.width}, 0.0"
+        return f"tl.broadcast_to(tl.load({row}), {self.shape(node.width)})"
 
     def lookup(self, node: Node) -> str:
         index, basis, *data = node.arrays
@@ -219,7 +222,8 @@ class _Writer:
     def array_row(self, array: int, step: str | None, per_row: bool) -> str:
         name = self.pointer(f"array{array}")
         steps = f" + {step} * {self.integer(f'{name}_step')}" if step else ""
-        return f"{name}{steps} + rows * {self.integer(f'{name}_row') if per_row else 0}"
+        rows = f" + rows * {self.integer(f'{name}_row')}" if per_row else ""
+        return f"{name}{steps}{rows}"
 
     def state_place(self, state: int, *value: str) -> str:
         width = self.program.nodes[state].width
@@ -257,7 +261,7 @@ class _Writer:
         return name
 
 
-STRUCTURES: dict[str, Callable[..., str | None]] = {
+_STRUCTURES: dict[str, Callable[..., str | None]] = {
     "constant": _Writer.constant,
     "load": _Writer.load,
     "lookup": _Writer.lookup,

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from .device import DeviceFunction, total
+from .device import DeviceFunction, gather, total
 
 
 @DeviceFunction
@@ -52,10 +52,9 @@ def streamed_product(
 ) -> tl.tensor:
     """For a weight that cannot stay on chip: reads it again, `height` inputs at a time."""
     x = _without_padding(x, inputs)
-    columns = tl.broadcast_to(tl.arange(0, height)[None, :], (x.shape[0], height))
     result = tl.full((x.shape[0], width), 0.0, x.dtype)
     for first in range(0, inputs, height):
-        part = tl.gather(x, first + columns, 1)
+        part = gather(x, first + tl.arange(0, height)[None, :])
         block = load_weight(weight, first, inputs, outputs, height, width)
         result = tl.dot(part, block, result, input_precision=precision, out_dtype=x.dtype)
     return result

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from fastsde.program.operations import Sources
 
-from .device import DeviceFunction, total
+from .device import DeviceFunction, gather, total
 from .tiling import MAX_WIDTH, padded, power_of_two
 
 
@@ -121,8 +121,7 @@ def pick(x: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """x[:, columns] where wanted, else zero. It selects: multiplying by zero would let NaN in."""
     if x.shape[1] > 1:
         # Padding, and columns that are not wanted, may name any source.
-        inside = tl.broadcast_to(columns & (x.shape[1] - 1), (x.shape[0], columns.shape[1]))
-        x = tl.gather(x, inside, 1)
+        x = gather(x, columns & (x.shape[1] - 1))
     return tl.where(wanted, x, 0.0)
 
 

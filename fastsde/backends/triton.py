@@ -83,7 +83,7 @@ def _precision(dtype: torch.dtype, device: torch.device) -> Precision:
 
 
 def _card(device: torch.device) -> build.Card:
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the opt-in limit.
     return build.Card(10 * card.major + card.minor, card.shared_memory_per_block_optin)
 
 

@@ -1,0 +1,101 @@
+"""The Triton kernels as cubins. None of this needs a GPU, and none of it runs on one."""
+
+import math
+import re
+import struct
+
+import pytest
+
+pytest.importorskip("triton")
+
+from fastsde.kernels.build import A100, Card
+from fastsde.kernels.generator import Precision
+
+from bench.workloads import WORKLOADS
+from fastsde.errors import KernelUnavailableError
+from fastsde.program.operations import POINTWISE, STRUCTURAL
+from tests import triton_worker as worker
+
+H100 = Card(90, 227 << 10)
+CONSUMER = Card(89, 99 << 10)
+FLOAT32, FLOAT64, TF32 = Precision(32), Precision(64), Precision(32, "tf32")
+
+
+@pytest.fixture(scope="module")
+def call(tmp_path_factory):
+    with worker.fresh_process(tmp_path_factory.mktemp("triton")) as call:
+        yield call
+
+
+def assert_fits(reports, card):
+    for report in reports:
+        assert report.cubin.startswith(b"\x7fELF")
+        assert f".target sm_{card.capability}" in report.ptx
+        assert report.shared_memory <= card.shared_memory
+
+
+@pytest.mark.parametrize("card", [A100, H100], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workloads_fit_and_do_not_spill(call, card, name):
+    reports = call(worker.compile_workload, card, FLOAT32, name)
+    assert [report.name.removeprefix("sde_") for report in reports] == [
+        *["forward", "forward", "backward"],
+        *["replay", "backward"],
+    ]
+    assert_fits(reports, card)
+    if WORKLOADS[name].width <= 64:
+        assert [report.spilled_bytes for report in reports] == [0] * 5
+        assert [report.streamed_weights for report in reports] == [0] * 5
+
+
+def test_the_program_of_every_operation_has_them_all():
+    program, _ = worker.every_operation()
+    assert {node.op for node in program.nodes} == {*POINTWISE, *STRUCTURAL}
+
+
+def test_every_operation_in_float32_without_approximations(call):
+    reports = call(worker.compile_every_operation, H100, FLOAT32)
+    assert_fits(reports, H100)
+    for report in reports:
+        assert not re.findall(r"div\.full|div\.approx|(?:sin|cos|lg2)\.approx|tf32", report.ptx)
+
+
+def test_every_operation_in_float64_without_rounded_literals(call):
+    reports = call(worker.compile_every_operation, A100, FLOAT64)
+    assert_fits(reports, A100)
+    for report in reports:
+        # Comparisons take these, which float32 holds exactly. Any other may have lost digits.
+        assert {abs(number) for number in _float32_literals(report.ir)} == {0.75, math.inf}
+
+
+def _float32_literals(ir):
+    """Those that are used: Triton also makes one of every Python float, only to replace it."""
+    for function in ir.split("tt.func"):
+        for name, text in re.findall(r"(%\w+) = arith\.constant (\S+) : f32", function):
+            if len(re.findall(rf"{name}\b", function)) > 1:
+                is_bits = text.startswith("0x")
+                yield struct.unpack(">f", bytes.fromhex(text[2:]))[0] if is_bits else float(text)
+
+
+def test_tf32_reaches_the_tensor_cores(call):
+    reports = call(worker.compile_model, H100, TF32, 3, 64, 1)
+    assert_fits(reports, H100)
+    assert all(re.search(r"mma\S*tf32", report.ptx) for report in reports)
+
+
+def test_a_scheme_of_many_stages_keeps_its_weights_on_chip(call):
+    reports = call(worker.compile_model, H100, FLOAT32, 3, 64, 2, "srk")
+    assert_fits(reports, H100)
+    assert [report.streamed_weights for report in reports] == [0, 0]
+
+
+@pytest.mark.parametrize(("precision", "width"), [(FLOAT32, 128), (FLOAT64, 130), (FLOAT32, 1024)])
+def test_wide_layers_are_streamed_on_a_small_card(call, precision, width):
+    reports = call(worker.compile_model, CONSUMER, precision, 3, width, 1)
+    assert_fits(reports, CONSUMER)
+    assert all(report.streamed_weights for report in reports)
+
+
+def test_a_kernel_that_cannot_fit_is_refused(call):
+    with pytest.raises(KernelUnavailableError, match=r"shared memory, but this card has 1,024"):
+        call(worker.compile_model, Card(80, 1024), FLOAT32, 3, 32, 1)

@@ -1,0 +1,8 @@
+.PHONY: triton-3.6
+
+# torch 2.11 brings triton 3.6. Its interpreter fails with NumPy 2.4, so it is only made to compile.
+triton-3.6: install
+	test -d build/triton-3.6/triton || \
+		$(BIN)/pip install --quiet --no-deps --target build/triton-3.6 'triton==3.6.*'
+	PYTHONPATH=$(abspath build/triton-3.6) $(BIN)/pytest -q -n auto \
+		tests/test_triton_compile.py tests/test_triton_launch.py

@@ -15,8 +15,8 @@ from bench.workloads import WORKLOADS
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.operations import POINTWISE, STRUCTURAL
 from tests import triton_worker as worker
+from tests.triton_worker import H100
 
-H100 = Card(90, 227 << 10)
 CONSUMER = Card(89, 99 << 10)
 FLOAT32, FLOAT64, TF32 = Precision(32), Precision(64), Precision(32, "tf32")
 

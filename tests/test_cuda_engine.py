@@ -1,6 +1,7 @@
 """What the parity suite leaves out: every shape of block, large programs, and the shim itself."""
 
 import itertools
+import random
 import subprocess
 import sys
 
@@ -108,6 +109,40 @@ def test_wide_regroupings_and_many_weights(monkeypatch):
         lambda: run_program("cuda", step, [y0], steps=2),
         lambda: run_program("torch", step, [y0], steps=2),
         [y0, *weights],
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_reuse_registers_safely(monkeypatch, seed):
+    ShimBackend(shaped(lanes=64, resident=1, fed=seed % 2 == 0)).install(monkeypatch)
+    widths = (1, 5, 70)
+    states = [torch.randn(2, width, dtype=torch.float64, requires_grad=True) for width in widths]
+    weights = {
+        (a, b): (torch.randn(b, a, dtype=torch.float64) / a).requires_grad_()
+        for a, b in itertools.product(widths, repeat=2)
+    }
+
+    def step(tracer, *symbols):
+        choose = random.Random(seed).choice
+        latest = dict(zip(widths, symbols, strict=True))
+        for _ in range(25):
+            source, width = choose(widths), choose(widths)
+            shuffle = tuple((choose(range(source)),) for _ in range(width))
+            term = choose(
+                [
+                    linear(latest[source], weights[source, width]),
+                    latest[source].regroup(shuffle),
+                    tracer.draw("normal", width),
+                    latest[1],
+                ]
+            )
+            latest[width] = torch.sin(latest[width]) + 0.5 * term
+        return tuple(latest.values())
+
+    assert_same_solve(
+        lambda: run_program("cuda", step, states, steps=2),
+        lambda: run_program("torch", step, states, steps=2),
+        [*states, *weights.values()],
     )
 
 

@@ -21,6 +21,11 @@ def test_the_limits_add_up_to_under_eight_minutes(monkeypatch, tmp_path):
         assert sum(stage.seconds for stage in (*stages, *run.timing_stages(False))) <= 470
 
 
+def test_the_parity_suite_and_the_gpu_tests_are_chosen():
+    names = ("gpu", "parity_models", "parity_operations")
+    assert {f"tests/test_{name}.py" for name in names} <= set(run.files_with_gpu_tests())
+
+
 def test_it_carries_on_past_a_hang_a_failure_and_a_missing_program(tmp_path):
     runner = Runner(tmp_path, os.environ)
     record = '{"workload": "long", "median_ms": 1.5, "calls": 3}'
@@ -28,6 +33,7 @@ def test_it_carries_on_past_a_hang_a_failure_and_a_missing_program(tmp_path):
         Stage("hang", 0, python("import signal; signal.pause()")),
         Stage("time cuda", 600, python(f"print({record!r}); exit('out of memory')")),
         Stage("time jax", 0, (str(tmp_path / "absent"),)),
+        Stage("test", 0, python("print('3 skipped')"), expected=" passed"),
         Stage("last", 0, python("print('fine')")),
     ):
         runner.run(stage)
@@ -37,6 +43,7 @@ def test_it_carries_on_past_a_hang_a_failure_and_a_missing_program(tmp_path):
         "| time cuda | failed (exit 1) |",
         "out of memory",
         "| time jax | could not start",
+        "| test | ran nothing |",
         "| last | passed |",
         "| long | 1.50 (3) | not run |",
     ):

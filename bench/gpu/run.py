@@ -75,6 +75,13 @@ def dependency_stages(wheels: Path | None) -> Iterator[Stage]:
         yield Stage("install tools", 10, (*pip, *missing))
 
 
+def files_with_gpu_tests() -> list[str]:
+    """The others take long to collect, and may import what this machine lacks."""
+    runs_on_gpu = re.compile(r"mark\.gpu|def test\w*\([^)]*\btarget\b")
+    files = sorted((ROOT / "tests").rglob("test_*.py"))
+    return [str(file.relative_to(ROOT)) for file in files if runs_on_gpu.search(file.read_text())]
+
+
 def check_stages(rehearse: bool) -> Iterator[Stage]:
     yield Stage("doctor", 20, (PYTHON, "-m", "fastsde", "doctor"))
     parallel = () if is_missing("xdist") or rehearse else ("-n", str(min(8, os.cpu_count() or 1)))
@@ -82,9 +89,15 @@ def check_stages(rehearse: bool) -> Iterator[Stage]:
         if rehearse:
             chosen = ("tests/test_parity_models.py", "-k", f"{backend}- and inference")
         else:
-            chosen = ("tests", "-m", "gpu", "-k", "triton" if backend == "triton" else "not triton")
+            chosen = (
+                *files_with_gpu_tests(),
+                "-m",
+                "gpu",
+                "-k",
+                "triton" if backend == "triton" else "not triton",
+            )
         command = (*_PYTEST, *parallel, "--continue-on-collection-errors", *chosen)
-        yield Stage(f"test {backend}", seconds, command, {"OMP_NUM_THREADS": "1"})
+        yield Stage(f"test {backend}", seconds, command, {"OMP_NUM_THREADS": "1"}, " passed")
 
     for tool, seconds in (("memcheck", 25), ("racecheck", 25), ("synccheck", 15)):
         # memcheck takes Triton's kernels too, and sees an overrun only if torch pools no memory.
@@ -97,7 +110,7 @@ def check_stages(rehearse: bool) -> Iterator[Stage]:
         tests = (*_PYTEST, "tests/test_gpu.py", "-k", selected)
         environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if everything else {}
         if not rehearse:
-            yield Stage(tool, seconds, (*command, *tests), environment)
+            yield Stage(tool, seconds, (*command, *tests), environment, " passed")
         elif tool != "synccheck":
             # No sanitizer can run, but pytest fails unless the selection finds its tests.
             yield Stage(tool, seconds, (*tests, "--collect-only"), environment)

@@ -19,6 +19,8 @@ class Stage(NamedTuple):
     seconds: float
     command: Sequence[str]
     environment: Mapping[str, str] = {}
+    # What its output must hold, since pytest also exits with 0 when it skips every test.
+    expected: str = ""
 
 
 class Outcome(NamedTuple):
@@ -50,6 +52,8 @@ class Runner:
         except OSError as error:
             status = f"could not start ({error})"
         output = log.read_text(errors="replace")
+        if status == "passed" and stage.expected not in output:
+            status = "ran nothing"
         outcome = Outcome(stage.name, status, time.monotonic() - start, output)
         self.outcomes.append(outcome)
         print(f"{stage.name}: {status} after {outcome.seconds:.0f} s", flush=True)

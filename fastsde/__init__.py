@@ -12,10 +12,14 @@ from torchsde import (
     SDEIto,
     SDEStratonovich,
     brownian_interval_like,
+    settings,
+    types,
 )
 
 from fastsde.errors import FallbackWarning
 from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
+from fastsde.solver.explain import explain
+from fastsde.solver.patch import patch
 from fastsde.solver.sdeint import sdeint, sdeint_adjoint
 
 __version__ = version("fastsde")
@@ -35,6 +39,10 @@ __all__ = [
     "SDEIto",
     "SDEStratonovich",
     "brownian_interval_like",
+    "explain",
+    "patch",
     "sdeint",
     "sdeint_adjoint",
+    "settings",
+    "types",
 ]

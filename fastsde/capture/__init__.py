@@ -1,21 +1,101 @@
-"""Turns a user's f and g into functions of symbols, by watching them run."""
+"""Turns a user's f and g into functions of symbols, by watching them run.
 
+They are recorded afresh at every solve, so there is nothing to go stale: new weights, contexts
+and splines are simply seen. Whatever cannot be shown to be safe raises NotFusableError.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
+
+from fastsde.capture.lowering import MAX_WIDTH, RULES, Lowering
+from fastsde.capture.recorder import Recorder
+from fastsde.capture.timeline import BranchChanges, Timeline
+from fastsde.capture.trace import Location, Trace, first_difference
+from fastsde.capture.watch import Watch
 from fastsde.errors import NotFusableError
+from fastsde.program.symbols import Symbol
 
+__all__ = ["MAX_WIDTH", "BranchChanges", "Capture"]
 
-class BranchChanges(Exception):
-    step: int
+# (function's name, its result, y) -> the number of noise channels, if the result shows it.
+Check = Callable[[str, Any, Tensor], int | None]
 
 
 class Capture:
-    functions: Any
-    draws: bool
-    last_branch: str
+    def __init__(
+        self, functions: Mapping[str, Callable[..., Any]], y0: Tensor, check: Check
+    ) -> None:
+        self._functions = functions
+        self._y0 = y0.detach()
+        self._check = check
+        self._watches: dict[str, Watch] = {}
+        # One trace for each way through a function's branches on t.
+        self._traces: dict[str, list[Trace]] = {name: [] for name in functions}
+        self._confirmed: set[int] = set()
 
-    def __init__(self, *args: Any) -> None:
-        raise NotFusableError("only unmodified built-in models are fused")
+    @property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """The functions, taking a time for each step and symbols."""
+        return {name: functools.partial(self._on_symbols, name) for name in self._functions}
 
-    def noise_channels(self, t: Any) -> int | None:
+    def noise_channels(self, t: Tensor) -> int | None:
+        for name in ("f_and_g", "g"):
+            if name in self._functions:
+                self._traces[name].append(self._record(name, [t, self._y0]))
+                return self._traces[name][0].noise_channels
         return None
+
+    def _on_symbols(self, name: str, times: Tensor, *symbols: Symbol) -> Any:
+        noise = [self._y0.new_ones(len(self._y0), symbol.width) for symbol in symbols[1:]]
+        for trace in self._traces[name]:
+            if (timeline := Timeline(trace, times)).holds_at_start():
+                break
+        else:
+            trace = self._record(name, [times[0], self._y0, *noise])
+            self._traces[name].append(trace)
+            if not (timeline := Timeline(trace, times)).holds_at_start():
+                raise NotFusableError(
+                    f"{self._describe(name)} branches on t in a way that does not repeat"
+                )
+        if id(trace) not in self._confirmed:
+            # Whatever reached the result unseen shows up as a difference, at another t and y.
+            second = self._record(name, [times[-1], 0.75 * self._y0, *noise])
+            if difference := first_difference(trace, second):
+                raise NotFusableError(
+                    f"{difference} in {self._describe(name)} takes a value that changes from call to call",
+                    "Keep TorchScript, NumPy, custom autograd functions and hidden state out of the SDE.",
+                )
+            self._confirmed.add(id(trace))
+        results = Lowering(trace, timeline, symbols).results()
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _record(self, name: str, inputs: list[Tensor]) -> Trace:
+        function = self._functions[name]
+        try:
+            if name not in self._watches:
+                self._watches[name] = Watch(function)
+            try:
+                trace = Recorder(RULES).record(
+                    function, inputs, lambda result: self._check(name, result, self._y0)
+                )
+            finally:
+                changed = self._watches[name].restore()
+                if changed:
+                    raise NotFusableError(
+                        f"changes {changed}", "Move side effects and randomness out of the SDE."
+                    )
+        except NotFusableError as error:
+            if error.is_located:
+                raise
+            raise NotFusableError(
+                f"{self._describe(name)} {error}", error.advice
+            ) from error.__cause__
+        return trace
+
+    def _describe(self, name: str) -> str:
+        function = self._functions[name]
+        code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+        return f"{name} at {Location(code.co_filename, code.co_firstlineno)}" if code else name

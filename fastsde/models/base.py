@@ -6,14 +6,17 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from fastsde.capture.watch import has_global_hooks, has_hooks
 from fastsde.models.control import ControlPath
 from fastsde.program.symbols import Symbol
 from fastsde.schemes.base import Functions, Rows
-from fastsde.solver import dispatch, equation, grid, problem
+from fastsde.solver import dispatch, equation, grid, problem, serial
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "silu", "gelu", "elu", "softplus")
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# What f and g read, besides their layers and the path.
+_SETTINGS = ("input_channels", "control", "activation", "frequencies", "diffusion", "sigma")
+_DYNAMICS = ("f", "g", "_gamma", "_sigma", "_rates", "_network", "_time_code")
 
 
 class ControlledSDE(nn.Module):
@@ -21,8 +24,17 @@ class ControlledSDE(nn.Module):
 
     noise_type = "diagonal"
     sde_type = "ito"
+    # The name and methods of our class, which a user's subclass inherits.
+    _kind: ClassVar[str]
+    _as_shipped: ClassVar[dict[str, Any]]
     _default_method: ClassVar[str] = "euler"
     _drift_sees_time: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("fastsde."):
+            cls._kind = cls.__name__
+            cls._as_shipped = {name: getattr(cls, name, None) for name in _DYNAMICS}
 
     def __init__(
         self,
@@ -120,30 +132,64 @@ class ControlledSDE(nn.Module):
         It takes one step for each interval, or steps of `dt`. The other options are `sdeint`'s.
         The path given to `set_X` is neither used nor changed.
         """
+        options = {"method": method, "dt": dt, "bm": bm, "backend": backend, "seed": seed}
+        if not torch.compiler.is_dynamo_compiling():
+            return self._forward(coeffs, times, options)
+        if dt is None and bm is None and self._is_unmodified():
+            return self._forward_in_graph(coeffs, times, options)
+        z: Tensor = torch.compiler.disable(self._forward)(coeffs, times, options)
+        return z
+
+    def _forward(self, coeffs: Tensor, times: Any, options: dict[str, Any]) -> Tensor:
         path = ControlPath.checked(coeffs, times, self.input_channels)
-        self._check_matches("coeffs", coeffs)
-        z0 = self.initial(path.start())
+        z0 = self._first_state(coeffs)
         if self._is_unmodified():
-            return self._with_path(path)._solve(z0, method, dt, bm, backend, seed)
+            view = self._with_path(path)
+            return view._solve(equation.read(view, z0), z0, **options)
         # The user's own f and g must see, and may write to, this very module.
         previous, self._path = self._path, path
         try:
-            return self._solve(z0, method, dt, bm, backend, seed)
+            return self._solve(equation.read(self, z0), z0, **options)
         finally:
             self._path = previous
 
-    def _with_path(self, path: ControlPath) -> Self:
+    def _forward_in_graph(self, coeffs: Tensor, times: Any, options: dict[str, Any]) -> Tensor:
+        from fastsde.models import compiled
+
+        attributes = {name: getattr(self, name) for name in _SETTINGS if hasattr(self, name)}
+        stacks = {
+            name: [[layer.weight, layer.bias] for layer in layers]
+            for name, layers in self._stacks().items()
+        }
+        z0 = self._first_state(coeffs)
+        z: Tensor = compiled.solve(self._kind, attributes, stacks, z0, coeffs, times, options)
+        return z
+
+    def _first_state(self, coeffs: Tensor) -> Tensor:
+        self._check_matches("coeffs", coeffs)
+        start = coeffs[:, 0, : self.input_channels]
+        if torch.compiler.is_dynamo_compiling():
+            return problem.check_initial_state(self.initial(start))
+        with serial.one_thread():
+            return problem.check_initial_state(self.initial(start))
+
+    def _with_path(self, path: ControlPath | None) -> Self:
         """A view of this model, so that threads which share it do not share a path."""
         view = object.__new__(type(self))
         vars(view).update(vars(self), _path=path)
         return view
 
     def _solve(
-        self, z0: Tensor, method: str | None, dt: float | None, bm: Any, backend: str, seed: Any
+        self,
+        sde: equation.Equation,
+        z0: Tensor,
+        method: str | None,
+        dt: float | None,
+        bm: Any,
+        backend: str,
+        seed: Any,
     ) -> Tensor:
         problem.check_backend(backend)
-        z0 = problem.check_initial_state(z0)
-        sde = equation.read(self, z0)
         if method == "log_ode":
             raise ValueError("method='log_ode' is available through set_X() and sdeint().")
         scheme = problem.choose_scheme(sde, method or self._default_method, None, bm)
@@ -189,23 +235,33 @@ class ControlledSDE(nn.Module):
                     f"y0 has {y0.shape[0]} rows but the control path has {coeffs.shape[0]}. "
                     "Call set_X() with this batch's coefficients."
                 )
-        return self._functions()
+        return self._with_path(self._path)._functions()
 
     def _functions(self) -> Functions:
         return {"f": self.f, "g": self.g}
 
     def _is_unmodified(self) -> bool:
         """Whether f and g are ours, through plain layers that nothing watches."""
-        if self.noise_type != "diagonal" or any(name in vars(self) for name in ("f", "g")):
+        if self.noise_type != "diagonal":
             return False
-        ours = next(base for base in type(self).__mro__ if base.__module__.startswith("fastsde."))
-        for base in type(self).__mro__[: type(self).__mro__.index(ours)]:
-            if any(name in vars(base) for name in _DYNAMICS):
+        if any(hasattr(self, name) for name in ("f_and_g", "g_prod", "f_and_g_prod")):
+            return False
+        for name in _DYNAMICS:
+            if (
+                name in self.__dict__
+                or getattr(type(self), name, None) is not self._as_shipped[name]
+            ):
                 return False
-        if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
+        if has_global_hooks():
             return False
-        stacks = [self._modules.get(name, ()) for name in ("drift_layers", "diffusion_layers")]
-        return all(_is_plain_linear(layer) for stack in stacks for layer in stack)  # type: ignore[union-attr]
+        return all(_is_plain_linear(layer) for stack in self._stacks().values() for layer in stack)
+
+    def _stacks(self) -> dict[str, Any]:
+        return {
+            name: self._modules[name]
+            for name in ("drift_layers", "diffusion_layers")
+            if name in self._modules
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         # A path that came out of another network is no leaf, and could not be copied.
@@ -215,14 +271,11 @@ class ControlledSDE(nn.Module):
         return state
 
 
-_DYNAMICS = ("f", "g", "_gamma", "_sigma", "_rates", "_network", "_time_code")
-
-
 def _is_plain_linear(layer: nn.Module) -> bool:
     return (
         type(layer) is nn.Linear
-        and "forward" not in vars(layer)
-        and not any(getattr(layer, hooks) for hooks in _HOOKS)
+        and "forward" not in layer.__dict__
+        and not has_hooks(layer)
         and all(p is None or type(p) in (nn.Parameter, Tensor) for p in layer._parameters.values())
     )
 

@@ -33,9 +33,6 @@ class ControlPath(NamedTuple):
         grid.check_increasing(times, "times")
         return ControlPath(coeffs, times.to(coeffs.device, non_blocking=True).contiguous())
 
-    def start(self) -> Tensor:
-        return self.coeffs[:, 0, : self.coeffs.shape[2] // 4]
-
     def evaluate(self, t: Tensor, z: Rows) -> Rows:
         """X(t), for the rows of z. Past either end, the nearest cubic carries on."""
         interval = torch.bucketize(t, self.times[1:-1])

@@ -105,7 +105,7 @@ class Symbol(Arithmetic):
 
     def __init__(self, tracer: Tracer, width: int) -> None:
         self.tracer = tracer
-        self.width = width
+        self.width = int(width)
 
     @functools.cached_property
     def value(self) -> Value:
@@ -136,7 +136,8 @@ class Symbol(Arithmetic):
         if symbol is None:
             values = [symbol.value for symbol in symbols]
             symbol = Computed(self.tracer, values[0].apply(op, *values))
-        symbol.is_zero = op == "mul" and any(factor.is_zero for factor in symbols)
+        if op in ("mul", "add", "sub"):
+            symbol.is_zero = (any if op == "mul" else all)(part.is_zero for part in symbols)
         return symbol
 
     def regroup(self, sources: Sources) -> Symbol:
@@ -212,6 +213,16 @@ class Lookup(Symbol):
         self.index = index
         self.basis = basis
         self.data = data
+
+    def regroup(self, sources: Sources) -> Symbol:
+        first = sources[0][0] if sources[0] else 0
+        if (
+            len(sources) == self.width
+            or sources != _identity(self.width)[first : first + len(sources)]
+        ):
+            return super().regroup(sources)
+        data = [term.narrow(-1, first, len(sources)) for term in self.data]
+        return Lookup(self.tracer, self.index, self.basis, data)
 
     def _make_node(self) -> Value:
         tensors = (self.index, self.basis, *self.data)

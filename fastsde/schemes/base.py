@@ -76,10 +76,14 @@ class Field:
         """g times the noise v."""
         if not isinstance(g, Symbol):
             return g * v if self.noise_type == "diagonal" else torch.bmm(g, v[..., None])[..., 0]
-        # Leaving v out leaves its draws out of the program.
         if self.noise_type == "diagonal" or v.width == 1:
-            return g if g.is_zero else g * v
-        return (g if g.is_zero else g * v.widen(g.width)).sum_runs(v.width)
+            return self.scale(g, v)
+        return self.scale(g, v.widen(g.width)).sum_runs(v.width)
+
+    @staticmethod
+    def scale(g: Rows, noise: Rows) -> Rows:
+        """g * noise. Where g is zero, leaving the noise out leaves its draws out of the program."""
+        return g if isinstance(g, Symbol) and g.is_zero else g * noise
 
     @staticmethod
     def column(g: Rows) -> Rows:

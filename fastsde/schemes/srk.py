@@ -41,7 +41,9 @@ def _srid2(sde: Field, step: Step, y: Rows) -> Rows:
         y + 0.25 * drift1 - 0.5 * g1 * root_dt,
         (4 * (dW - double - mean_W) + 5 * triple) * (1 / 3),
     )
-    drift3 = sde.f(t + 0.5 * dt, y + 0.25 * (drift1 + drift2) + (g1 + 0.5 * g2) * mean_W) * dt
+    drift3 = (
+        sde.f(t + 0.5 * dt, y + 0.25 * (drift1 + drift2) + sde.scale(g1 + 0.5 * g2, mean_W)) * dt
+    )
     g3, noise3 = stage(
         end, y + drift1 + g1 * root_dt, (2 * (dW - mean_W - triple) + double) * (1 / 3)
     )

@@ -27,7 +27,7 @@ def solve(problem: Problem, backend: str) -> tuple[Tensor, list[Tensor]]:
     equation = problem.equation
     noise.check_matches(problem.bm, problem.y0)
     reason = None
-    if problem.grid.steps:
+    if problem.has_work_to_fuse:
         try:
             tracing = fused.Tracing(problem)
         except NotFusableError as error:

@@ -30,7 +30,7 @@ RESULTS = {
 
 
 class Equation(NamedTuple):
-    # The user's object. Capture watches it for side effects.
+    # The user's object.
     owner: Any
     functions: Functions
     noise_type: str

@@ -9,18 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastsde.capture import BranchChanges, Capture
+from fastsde.capture import MAX_WIDTH, BranchChanges, Capture
 from fastsde.errors import NotFusableError
 from fastsde.program.graph import Program
 from fastsde.program.symbols import Tracer
 from fastsde.schemes.base import Step
 from fastsde.solver import launch, noise, pieces
 from fastsde.solver.grid import Grid
-from fastsde.solver.problem import Problem, is_autocasting, random_seed, working_dtype
+from fastsde.solver.problem import Problem, is_autocasting, working_dtype
+from fastsde.solver.serial import one_thread
 
-MAX_WIDTH = 1 << 16
 # Each stretch is captured anew, which costs as much as several steps taken one by one.
-_MAX_STRETCHES = 32
+_MAX_BRANCH_CHANGES = 32
 
 
 class Stretch(NamedTuple):
@@ -48,13 +48,11 @@ class Tracing:
         if y0.shape[1] > MAX_WIDTH:
             raise NotFusableError(f"the state has more than {MAX_WIDTH:,} channels")
         equation = problem.equation
-        with _without_autocast(y0):
+        with _without_autocast(y0), one_thread():
             self._capture = None
             channels: int | None = y0.shape[1]
             if not equation.takes_symbols:
-                self._capture = Capture(
-                    equation.owner, equation.functions, y0, equation.check_results
-                )
+                self._capture = Capture(equation.functions, y0, equation.check_results)
                 channels = self._capture.noise_channels(problem.grid.times[0])
             self.channels = equation.noise_channels(y0, problem.bm, channels)
             self.state_shapes = problem.state_shapes(self.channels)
@@ -65,14 +63,14 @@ class Tracing:
         stretches: list[Stretch] = []
         start, stop = 0, grid.steps
         while start < grid.steps:
-            if len(stretches) == _MAX_STRETCHES:
-                assert self._capture is not None
-                raise NotFusableError(
-                    f"{self._capture.last_branch} changes more than {_MAX_STRETCHES} times"
-                )
             try:
                 stretches.append(self.trace(grid.piece(start, stop), with_bm=False))
             except BranchChanges as change:
+                if len(stretches) + change.changes > _MAX_BRANCH_CHANGES:
+                    raise NotFusableError(
+                        f"{change} changes more than {_MAX_BRANCH_CHANGES} times",
+                        "Use torch.where, or index a tensor by t.",
+                    ) from None
                 stop = start + change.step
             else:
                 start, stop = stop, grid.steps
@@ -96,20 +94,14 @@ class Tracing:
 
     def solve(self, backend: str, warn: launch.Warn) -> tuple[Tensor, list[Tensor]]:
         problem, y0 = self.problem, self.problem.y0
-        seed = problem.seed
-        if seed is None:
-            # The caller's Brownian motion alone leaves torch's generator as it was.
-            needed = problem.bm is None or (self._capture is not None and self._capture.draws)
-            seed = (
-                random_seed(y0.device)
-                if needed
-                else torch.zeros(1, dtype=torch.int64, device=y0.device)
-            )
+        draws_dropout = any(n.op == "uniform" for s in self.stretches for n in s.program.nodes)
+        seed = problem.noise_seed(draws_dropout)
 
         def advance(stretch: Stretch, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
             with _without_autocast(y0):
                 if problem.bm is not None:
-                    stretch = self.trace(stretch.grid, with_bm=True)
+                    with one_thread():
+                        stretch = self.trace(stretch.grid, with_bm=True)
                 schedule = stretch.grid.schedule(seed, self.dtype)
                 return launch.run(backend, stretch.program, states, stretch.arrays, schedule, warn)
 

@@ -31,6 +31,19 @@ class Problem(NamedTuple):
     # Whether what autograd would keep for every step must be recomputed instead.
     save_memory: bool = False
 
+    @property
+    def has_work_to_fuse(self) -> bool:
+        """With no row, capture would have nothing to look at."""
+        return bool(self.grid.steps and (self.y0.shape[0] or self.equation.takes_symbols))
+
+    def noise_seed(self, draws_dropout: bool = False) -> Tensor:
+        if self.seed is not None:
+            return self.seed
+        if self.bm is None or draws_dropout:
+            return random_seed(self.y0.device)
+        # Nothing will be drawn, so torch's generator is left as it was.
+        return torch.zeros(1, dtype=torch.int64, device=self.y0.device)
+
     def state_shapes(self, channels: int) -> list[tuple[int, ...]]:
         """Those of y, then of the scheme's extra state."""
         shape = tuple(self.y0.shape)

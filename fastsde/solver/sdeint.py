@@ -17,6 +17,8 @@ from fastsde.solver import dispatch, equation, grid, logqp, problem
 
 DEFAULT_DT = 1e-3
 _SUSPICIOUS_STEPS = 100_000
+_OUR_ARGUMENTS = ("backend", "seed", "unused_kwargs")
+_AREAS = {"srk": "space-time", "log_ode": "foster"}
 
 Times = Tensor | Sequence[float]
 Scalar = float | Tensor
@@ -114,37 +116,32 @@ class Call(NamedTuple):
             else None
         )
 
-    def problem(self) -> problem.Problem:
+    def equation_and_start(self) -> tuple[equation.Equation, Tensor, Tensor]:
+        """The SDE, y0 and ts, with logqp's channel added if it was asked for."""
         given = self.arguments
         problem.check_backend(given["backend"])
         y0 = problem.check_initial_state(given["y0"])
         sde = equation.read(given["sde"], y0, given["names"])
-        method = given["method"] or problem.default_method(sde)
-        scheme = problem.choose_scheme(sde, method, given["options"], given["bm"])
-        if method == "geometric" and (given["logqp"] or given["adaptive"]):
-            raise ValueError(
-                "method='geometric' supports neither logqp nor adaptive steps. Use 'euler'."
-            )
-        ts = grid.as_times(given["ts"], y0)
-        if given["adaptive"]:
-            grid.check_step_size(given["dt"])
-            grid.check_increasing(ts)
-            steps = grid.through(ts, y0.device)
-        else:
-            steps = grid.with_step(ts, given["dt"], y0.device)
+        if given["method"] == "geometric" and (given["logqp"] or given["adaptive"]):
+            raise ValueError("method='geometric' supports neither logqp nor adaptive steps.")
         if given["logqp"]:
             sde, y0 = logqp.augment(sde, y0)
+        return sde, y0, grid.as_times(given["ts"], y0)
+
+    def problem(self) -> problem.Problem:
+        given = self.arguments
+        sde, y0, ts = self.equation_and_start()
+        method = given["method"] or problem.default_method(sde)
         extra = given["extra_solver_state"]
-        seed = problem.as_seed(given["seed"], y0.device)
         return problem.Problem(
             sde,
-            scheme,
+            problem.choose_scheme(sde, method, given["options"], given["bm"]),
             y0,
-            steps,
+            grid.with_step(ts, given["dt"], y0.device),
             given["bm"],
-            seed,
-            None if extra is None else tuple(extra),
-            self.adjoint,
+            problem.as_seed(given["seed"], y0.device),
+            extra_state=None if extra is None else tuple(extra),
+            save_memory=self.adjoint,
         )
 
 
@@ -157,12 +154,12 @@ def _solve(call: Call) -> Any:
     given = call.arguments
     if given["unused_kwargs"]:
         warnings.warn(f"sdeint: Unexpected arguments {given['unused_kwargs']}", stacklevel=4)
-    task = call.problem()
     if reason := call.reason_for_torchsde():
-        return _hand_over(call, task, reason)
+        return _hand_over(call, reason)
+    task = call.problem()
     if task.grid.steps > _SUSPICIOUS_STEPS and given["dt"] is DEFAULT_DT:
-        message = f"This solve takes {task.grid.steps:,} steps, as dt is at its default of {DEFAULT_DT}. Pass dt."
-        dispatch.warn_once(given["sde"], message, UserWarning)
+        message = f"This solve takes {task.grid.steps:,} steps at the default dt={DEFAULT_DT}."
+        dispatch.warn_once(given["sde"], f"{message} Pass a dt that suits ts.", UserWarning)
     trajectory, extra_state = dispatch.solve(task, given["backend"])
     results: list[Any] = list(logqp.separate(trajectory)) if given["logqp"] else [trajectory]
     if given["extra"]:
@@ -170,34 +167,28 @@ def _solve(call: Call) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _hand_over(call: Call, task: problem.Problem, reason: str) -> Any:
-    given, y0 = call.arguments, task.y0
+def _hand_over(call: Call, reason: str) -> Any:
+    given = call.arguments
+    sde, y0, ts = call.equation_and_start()
+    grid.check_increasing(ts)
+    grid.check_step_size(given["dt"])
+    if not given["adaptive"]:
+        grid.with_step(ts, given["dt"], y0.device)  # Refuses time that cannot advance.
     dispatch.refuse_if_named(given["backend"], reason)
-    arguments = {
-        name: value
-        for name, value in given.items()
-        if name not in ("backend", "seed", "unused_kwargs")
-    }
-    if task.bm is None and task.grid.steps:
-        # torchsde would seed its own from NumPy, beyond the reach of `seed` and torch.manual_seed.
-        times = task.grid.times
-        channels = task.equation.check_by_calling(times[0], y0, None)
-        area = (
-            "foster"
-            if given["method"] == "log_ode"
-            else "space-time"
-            if task.scheme.needs_dU
-            else "none"
-        )
-        entropy = int(problem.random_seed(y0.device) if task.seed is None else task.seed) % 2**64
+    arguments = {name: value for name, value in given.items() if name not in _OUR_ARGUMENTS}
+    if given["bm"] is None and len(ts) > 1:
+        # torchsde would seed its own from NumPy, out of reach of `seed` and torch.manual_seed.
+        seed = problem.as_seed(given["seed"], y0.device)
         arguments["bm"] = BrownianInterval(
-            times[0],
-            times[-1],
-            (len(y0), channels),
-            y0.dtype,
-            y0.device,
-            entropy,
-            levy_area_approximation=area,
+            ts[0],
+            ts[-1],
+            size=(len(y0), sde.check_by_calling(ts[0], y0, None)),
+            dtype=y0.dtype,
+            device=y0.device,
+            entropy=int(problem.random_seed(y0.device) if seed is None else seed) % 2**64,
+            levy_area_approximation=_AREAS.get(
+                given["method"] or problem.default_method(sde), "none"
+            ),
         )
     if given["backend"] == "auto":
         dispatch.warn_once(given["sde"], f"not fused: {reason}. Solving with torchsde.")

@@ -13,20 +13,14 @@ from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM, Tracer
 from fastsde.schemes.base import Step
 from fastsde.solver import launch, noise, pieces
 from fastsde.solver.grid import Grid, through
-from fastsde.solver.problem import Problem, random_seed, working_dtype
+from fastsde.solver.problem import Problem, working_dtype
 
 
 def solve(problem: Problem, channels: int) -> tuple[Tensor, list[Tensor]]:
     states = problem.first_states(channels)
     if problem.grid.steps == 0:
         return problem.y0[None].clone(), list(states[1:])
-    seed = problem.seed
-    if seed is None:
-        seed = (
-            random_seed(problem.y0.device)
-            if problem.bm is None
-            else torch.zeros(1, dtype=torch.int64)
-        )
+    seed = problem.noise_seed()
     grids = pieces.split(problem.grid) if problem.save_memory else [problem.grid]
     parts = [functools.partial(_solve_piece, problem, grid, seed, channels) for grid in grids]
     trajectory, finals = pieces.chain(parts, states, problem.save_memory)

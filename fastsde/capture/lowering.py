@@ -1,0 +1,404 @@
+"""Replays a trace on symbols.
+
+A value's symbol holds one batch row of it, flattened. Values that depend on the state must have
+a rule here. The rest use one where they can, so that what all rows share stays one row.
+"""
+
+import functools
+import math
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsde.capture import columns
+from fastsde.capture.columns import MIXES_ROWS, MOVES, is_per_row
+from fastsde.capture.timeline import Timeline
+from fastsde.capture.trace import Call, Depends, Trace, Traced, substitute
+from fastsde.errors import NotFusableError
+from fastsde.program.functions import ELEMENTWISE
+from fastsde.program.operations import Sources
+from fastsde.program.symbols import Literal, Symbol, join, linear
+
+MAX_WIDTH = 1 << 16
+
+_KEEPS_BOOLEANS = ("mul", "where", "masked_fill", "detach", "maximum", "minimum")
+_MAKES_BOOLEANS = ("lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "isfinite", "logical_")
+_MATMULS = {
+    (2, 1): "bk,k->b",
+    (2, 2): "bk,km->bm",
+    (3, 1): "bnk,k->bn",
+    (3, 2): "bnk,km->bnm",
+    (2, 3): "nk,bkm->bnm",
+    (1, 3): "k,bkm->bm",
+    (3, 3): "bnk,bkm->bnm",
+}
+
+
+class Lowering:
+    def __init__(self, trace: Trace, timeline: Timeline, inputs: Sequence[Symbol]) -> None:
+        self._trace = trace
+        self._timeline = timeline
+        self._tracer = inputs[0].tracer
+        state = trace.inputs[1]
+        self._batch, self._dtype, self._device = state.shape[0], state.dtype, state.device
+        self._rows: dict[Traced, Symbol] = dict(zip(trace.inputs[1:], inputs, strict=True))
+        self._indices: dict[tuple[Traced, int], Tensor] = {}
+
+    def results(self) -> list[Symbol]:
+        for value in self._trace.values:
+            if value.depends == Depends.STATE:
+                self._rows[value] = self._by_rule(value)
+            elif value.depends == Depends.TIME and _may_change_shape(value):
+                # Python may have read nothing but its length. vmap refuses a shape that varies.
+                self._timeline.over_time(value)
+        for value in self._trace.results:
+            if (
+                torch.promote_types(value.dtype, self._dtype) != self._dtype
+                or value.device != self._device
+            ):
+                raise NotFusableError(f"a result is {value.dtype} on {value.device}, unlike y0")
+        return [
+            Literal(self._tracer, 0, v.row_width) if _is_zero(v) else self.rows(v)
+            for v in self._trace.results
+        ]
+
+    def rows(self, value: Traced) -> Symbol:
+        """For a value whose first axis is the batch."""
+        if value not in self._rows:
+            try:
+                self._rows[value] = self._by_rule(value)
+            except NotFusableError:
+                self._rows[value] = self._table(value, per_row=True)
+        return self._rows[value]
+
+    def _table(self, value: Traced, per_row: bool = False) -> Symbol:
+        """A value that does not depend on the state, computed by PyTorch."""
+        if value.dtype.is_complex or (value.device != self._device and value.shape != ()):
+            raise NotFusableError(f"a tensor is {value.dtype} on {value.device}, unlike y0")
+        per_step = value.depends == Depends.TIME
+        tensor = self._timeline.over_time(value) if per_step else value.constant
+        assert tensor is not None
+        if per_row and (
+            self._batch == 1 or (tensor.stride(int(per_step)) == 0 and not tensor.requires_grad)
+        ):
+            tensor, per_row = tensor.select(int(per_step), 0), False
+        steps = tensor.shape[:1] if per_step else ()
+        shape = (*steps, self._batch if per_row else 1, -1)
+        return self._tracer.table(tensor.reshape(shape).to(self._device), per_step, per_row)
+
+    def _by_rule(self, value: Traced) -> Symbol:
+        call = value.call
+        if call is None or call.name not in RULES:
+            raise NotFusableError("no rule")
+        if value.dtype not in (self._dtype, torch.bool) or value.device != self._device:
+            raise call.refusal(
+                f"makes {value.dtype} on {value.device} from the state", "Stay in y0's dtype."
+            )
+        if not is_per_row(value, self._batch):
+            raise call.refusal(*MIXES_ROWS)
+        if not 0 < value.row_width <= MAX_WIDTH:
+            raise call.refusal(f"has {value.row_width:,} columns, outside 1 to {MAX_WIDTH:,}")
+        try:
+            symbol = RULES[call.name](self, call, value)
+        except TypeError as error:
+            raise call.refusal("has arguments that cannot be fused") from error
+        return symbol.widen(value.row_width)
+
+    def _operand(self, call: Call, value: Traced, per_row: bool) -> Symbol:
+        if per_row:
+            return self.rows(value)
+        if value.depends == Depends.STATE:
+            raise call.refusal(*MIXES_ROWS)
+        return self._table(value)
+
+    def _whole(self, call: Call, item: Any) -> Symbol:
+        if not isinstance(item, Traced):
+            return Literal(self._tracer, item)
+        return self._operand(call, item, is_per_row(item, self._batch))
+
+    def _broadcast(self, call: Call, operand: Traced, shape: torch.Size) -> Symbol:
+        per_row = len(operand.shape) == len(shape) and is_per_row(operand, self._batch)
+        symbol = self._operand(call, operand, per_row)
+        if symbol.width in (1, math.prod(shape[1:])):
+            return symbol
+        own = (1,) * (len(shape) - len(operand.shape)) + tuple(operand.shape)
+        return symbol.regroup(_spread(own[1:], tuple(shape[1:])))
+
+    def _elementwise(self, call: Call, value: Traced) -> Symbol:
+        name = call.name
+        if value.dtype == torch.bool and not name.startswith(_MAKES_BOOLEANS + _KEEPS_BOOLEANS):
+            raise call.refusal("does arithmetic on booleans")
+        if value.dtype == torch.bool and any(
+            v.dtype not in (self._dtype, torch.bool) for v in call.inputs()
+        ):
+            if value.depends != Depends.STATE:
+                raise call.refusal("compares in another dtype")
+        args, kwargs = substitute(
+            (call.args, call.kwargs), Traced, lambda v: self._broadcast(call, v, value.shape)
+        )
+        if name == "where" and getattr(call.function, "__objclass__", None) and len(args) == 3:
+            args = (args[1], args[0], args[2])  # x.where(condition, other)
+        args += tuple(kwargs.pop(key) for key in ("input", "other", "exponent") if key in kwargs)
+        try:
+            result: Symbol = ELEMENTWISE[name](*args, **kwargs)
+        except NotFusableError as error:
+            raise call.refusal(str(error)) from None
+        return result
+
+    def _extreme(self, call: Call, value: Traced) -> Symbol:
+        if len(call.args) != 2 or not isinstance(call.args[1], Traced):
+            raise call.refusal("reduces an axis, which only sum and mean can do fused")
+        pair = Call(f"{call.name}imum", call.function, call.args, call.kwargs, call.location)
+        return self._elementwise(pair, value)
+
+    def _fill(self, call: Call, value: Traced) -> Symbol:
+        (number,) = call.args
+        if value.dtype == torch.bool:
+            raise call.refusal("fills with booleans")
+        if isinstance(number, Traced):
+            return self._operand(call, number, per_row=False).unary("detach")
+        return Literal(self._tracer, number, value.row_width)
+
+    def _same_elements(self, call: Call, value: Traced) -> Symbol:
+        (source,) = call.args
+        if not is_per_row(source, self._batch):
+            raise call.refusal(*MIXES_ROWS)
+        symbol = self.rows(source)
+        return ELEMENTWISE["ne"](symbol, 0) if value.dtype == torch.bool != source.dtype else symbol  # type: ignore[no-any-return]
+
+    def _move(self, call: Call, value: Traced) -> Symbol:
+        if stepped := columns.stepped_axis(call):
+            return self._lookup(call.args[0].constant, *stepped)
+        moved = columns.moved_values(call)
+        if value.dtype == torch.bool and any(
+            getattr(item, "dtype", None) != torch.bool for item in moved
+        ):
+            raise call.refusal("turns numbers into booleans")
+        sources = columns.sources(value, self._batch)
+        pieces = [self._whole(call, item) for item in moved if 0 not in getattr(item, "shape", ())]
+        if call.name == "pad" and isinstance(moved[-1], Traced) and len(pieces) == 2:
+            pieces[1] = pieces[1].unary("detach")  # PyTorch reads the padding as a number.
+        joined = pieces[0] if len(pieces) == 1 else join(pieces)
+        return joined if joined.width == 1 and all(sources) else joined.regroup(sources)
+
+    def _lookup(self, stored: Tensor, index: Traced, axis: int, rest: tuple[Any, ...]) -> Symbol:
+        data = stored.movedim(axis, 0)[(slice(None), *rest)]
+        data = data.reshape(len(data), self._batch, -1)
+        # x[i + 1] is x[1:][i], which lets both ends of a linear piece join one lookup.
+        call = index.call
+        if (
+            call
+            and call.name == "add"
+            and not call.kwargs
+            and type(call.args[1]) is int
+            and call.args[1] > 0
+        ):
+            if _is_never_negative(call.args[0]):
+                index, data = call.args[0], data[call.args[1] :]
+        if (index, len(data)) not in self._indices:
+            steps = self._timeline.over_time(index).to(self._device, torch.int64).contiguous()
+            # Indexing checks the range, and wraps a negative index as the user's code did.
+            checked = torch.arange(len(data), device=self._device)[steps]
+            shared = self._indices.setdefault((index, -1), steps)
+            self._indices[index, len(data)] = shared if _is_never_negative(index) else checked
+        steps = self._indices[index, len(data)]
+        return self._tracer.lookup(steps, data.new_ones(len(steps), 1, 1), [data])
+
+    def _reduce(self, call: Call, value: Traced) -> Symbol:
+        def arguments(
+            x: Traced, dim: Any = None, keepdim: bool = False, **others: Any
+        ) -> tuple[Traced, Any]:
+            return x, others.get("axis", dim)
+
+        x, dim = arguments(*call.args, **call.kwargs)
+        axes = (dim,) if isinstance(dim, int) else tuple(dim or (0,))
+        if not x.shape or any(axis % len(x.shape) == 0 for axis in axes):
+            raise call.refusal(*MIXES_ROWS)
+        groups = _groups(tuple(x.shape[1:]), tuple(axis % len(x.shape) - 1 for axis in axes))
+        total = self.rows(x).regroup(groups)
+        return total / len(groups[0]) if call.name == "mean" else total
+
+    def _layer_norm(self, call: Call, value: Traced) -> Symbol:
+        def normalise(
+            x: Traced,
+            normalized_shape: Sequence[int],
+            weight: Any = None,
+            bias: Any = None,
+            eps: float = 1e-5,
+        ) -> Symbol:
+            if len(normalized_shape) >= len(x.shape):
+                raise call.refusal(*MIXES_ROWS)
+            size, width = math.prod(normalized_shape), x.row_width
+
+            def for_each_column(per_group: Symbol) -> Symbol:
+                return (
+                    per_group
+                    if size == width
+                    else per_group.regroup(_spread((width // size, 1), (width // size, size)))
+                )
+
+            centred = self.rows(x) - for_each_column(self.rows(x).sum_runs(size) / size)
+            variance = (centred * centred).sum_runs(size) / size
+            result = centred * for_each_column(1 / (variance + eps).unary("sqrt"))
+            result = result if weight is None else result * self._broadcast(call, weight, x.shape)
+            return result if bias is None else result + self._broadcast(call, bias, x.shape)
+
+        return normalise(*call.args, **call.kwargs)
+
+    def _dropout(self, call: Call, value: Traced) -> Symbol:
+        p = call.kwargs.get("p", call.args[1] if len(call.args) > 1 else 0.5)
+        kept = self._tracer.draw("uniform", value.row_width) >= p
+        return self.rows(call.args[0]) * (kept * (1 / (1 - p) if p < 1 else 0))
+
+    def _linear(self, call: Call, value: Traced) -> Symbol:
+        def layer(input: Traced, weight: Traced, bias: Traced | None = None) -> Symbol:
+            if len(input.shape) < 2 or len(weight.shape) != 2:
+                raise call.refusal(*MIXES_ROWS)
+            plain_bias = bias is not None and bias.shape == weight.shape[:1] and not bias.depends
+            if weight.constant is None:
+                middle = string.ascii_uppercase[: len(input.shape) - 2]
+                product = self._contract(call, f"b{middle}k,mk->b{middle}m", [input, weight])
+                plain_bias = False
+            else:
+                product = self._with_weight(
+                    input, weight.constant, bias.constant if bias and plain_bias else None
+                )
+            return (
+                product
+                if bias is None or plain_bias
+                else product + self._broadcast(call, bias, value.shape)
+            )
+
+        return layer(*call.args, **call.kwargs)
+
+    def _with_weight(self, x: Traced, weight: Tensor, bias: Tensor | None) -> Symbol:
+        symbol, size = self.rows(x), x.shape[-1]
+        starts = range(0, symbol.width, size)
+        parts = [
+            linear(symbol.regroup(tuple((i,) for i in range(s, s + size))), weight, bias)
+            for s in starts
+        ]
+        return parts[0] if len(parts) == 1 else join(parts)
+
+    def _matmul(self, call: Call, value: Traced) -> Symbol:
+        if len(call.args) != 2 or call.kwargs:
+            raise TypeError
+        a, b = call.args
+        if b.constant is not None and len(a.shape) >= 2 >= len(b.shape):
+            return self._with_weight(a, b.constant.reshape(b.shape[0], -1).T, None)
+        ranks = (len(a.shape), len(b.shape))
+        if ranks not in _MATMULS:
+            raise call.refusal(f"multiplies tensors of ranks {ranks}")
+        return self._contract(call, _MATMULS[ranks], [a, b])
+
+    def _einsum(self, call: Call, value: Traced) -> Symbol:
+        equation, *operands = call.args
+        if not isinstance(equation, str) or "->" not in equation or "." in equation:
+            raise call.refusal("must spell out its axes and its output to be fused")
+        return self._contract(
+            call,
+            equation.replace(" ", ""),
+            operands if isinstance(operands[0], Traced) else operands[0],
+        )
+
+    def _contract(self, call: Call, equation: str, operands: Sequence[Traced]) -> Symbol:
+        """An einsum within each row: every product is formed, and runs of them are summed."""
+        inputs, output = equation.split("->")
+        subscripts, batch = inputs.split(","), output[0]
+        sizes: dict[str, int] = {}
+        for letters, operand in zip(subscripts, operands, strict=True):
+            if batch in letters[1:] or len(set(letters)) < len(letters):
+                raise call.refusal(*MIXES_ROWS)
+            sizes |= {
+                letter: max(size, sizes.get(letter, 1))
+                for letter, size in zip(letters, operand.shape, strict=True)
+            }
+        summed = [letter for letter in sizes if letter not in output]
+        order = [*output[1:], *summed]
+        shape = tuple(sizes[letter] for letter in order)
+        if not 0 < math.prod(shape) <= MAX_WIDTH:
+            raise call.refusal(
+                f"takes {math.prod(shape):,} products in each row, outside 1 to {MAX_WIDTH:,}"
+            )
+        factors = []
+        for letters, operand in zip(subscripts, operands, strict=True):
+            per_row = letters.startswith(batch) and is_per_row(operand, self._batch)
+            own = {
+                letter: size
+                for letter, size in zip(letters, operand.shape, strict=True)
+                if letter != batch
+            }
+            axes = tuple(order.index(letter) for letter in own)
+            factors.append(
+                self._operand(call, operand, per_row).regroup(
+                    _spread(tuple(own.values()), shape, axes)
+                )
+            )
+        return functools.reduce(Symbol.__mul__, factors).sum_runs(
+            math.prod(sizes[letter] for letter in summed)
+        )
+
+
+RULES: dict[str, Callable[[Lowering, Call, Traced], Symbol]] = {
+    **dict.fromkeys(ELEMENTWISE, Lowering._elementwise),
+    **dict.fromkeys(MOVES, Lowering._move),
+    **dict.fromkeys(("max", "min"), Lowering._extreme),
+    **dict.fromkeys(("reshape", "convert"), Lowering._same_elements),
+    **dict.fromkeys(("sum", "mean"), Lowering._reduce),
+    "fill": Lowering._fill,
+    "layer_norm": Lowering._layer_norm,
+    "dropout": Lowering._dropout,
+    "linear": Lowering._linear,
+    "matmul": Lowering._matmul,
+    "einsum": Lowering._einsum,
+}
+
+
+def _may_change_shape(value: Traced) -> bool:
+    call = value.call
+    assert call is not None
+    if call.name not in MOVES:
+        return call.name not in RULES or (call.name == "where" and value.output is not None)
+    if call.name == "setitem":
+        return False
+    moved = columns.moved_values(call) if call.args else []
+    return not columns.stepped_axis(call) and any(
+        v.depends and v not in moved for v in call.inputs()
+    )
+
+
+def _is_zero(value: Traced) -> bool:
+    # On a GPU, looking would cost a synchronisation.
+    tensor = value.constant
+    return tensor is not None and tensor.is_cpu and not tensor.requires_grad and not tensor.any()
+
+
+def _is_never_negative(index: Any) -> bool:
+    call = getattr(index, "call", None)
+    if call is None or call.name != "clamp":
+        return False
+    bounds = [bound for bound in (*call.args[1:], *call.kwargs.values()) if bound is not None]
+    has_floor = call.kwargs.get("min", call.args[1] if len(call.args) > 1 else None) is not None
+    return has_floor and all(type(bound) is int and bound >= 0 for bound in bounds)
+
+
+@functools.lru_cache(maxsize=1024)
+def _spread(
+    own: tuple[int, ...], shape: tuple[int, ...], axes: tuple[int, ...] | None = None
+) -> Sources:
+    """Broadcasts a row of shape `own`, whose axes become `axes`, to `shape`."""
+    labels = np.arange(math.prod(own)).reshape(own + (1,) * (len(shape) - len(own)))
+    if axes is not None:
+        labels = np.moveaxis(labels, range(len(axes)), axes)
+    return tuple((label,) for label in np.broadcast_to(labels, shape).ravel().tolist())
+
+
+@functools.lru_cache(maxsize=1024)
+def _groups(shape: tuple[int, ...], axes: tuple[int, ...]) -> Sources:
+    """Sums a row of `shape` over `axes`."""
+    labels = np.moveaxis(np.arange(math.prod(shape)).reshape(shape), axes, range(-len(axes), 0))
+    return tuple(map(tuple, labels.reshape(-1, math.prod(shape[axis] for axis in axes)).tolist()))

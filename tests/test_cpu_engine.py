@@ -1,0 +1,105 @@
+"""What the CPU engine promises beyond parity."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fastsde
+from fastsde import GSDE, LNSDE, LSDE
+from tests.support import assert_matches, model_with_path, run_program, values_and_gradients
+
+
+@pytest.mark.parametrize("kind", [LSDE, LNSDE, GSDE])
+def test_gradcheck_with_the_kernels_noise(cpu_target, memory, kind):
+    sde, _, coeffs, times = model_with_path(
+        kind, batch=2, width=3, channels=2, points=4, activation="tanh"
+    )
+    names, parameters = zip(*sde.named_parameters(), strict=True)
+
+    def solve(coeffs, *weights):
+        weights = dict(zip(names, weights, strict=True))
+        return torch.func.functional_call(
+            sde, weights, (coeffs, times), {"seed": 1, "backend": "cpu"}
+        )
+
+    assert torch.autograd.gradcheck(solve, (coeffs, *parameters))
+
+
+@pytest.mark.parametrize("batch", [13, 150])
+def test_results_repeat_bit_for_bit(cpu_target, dtype, memory, threads, batch):
+    sde, _, coeffs, times = model_with_path(GSDE, batch, 19, dtype, points=12)
+
+    def solve(count):
+        threads(count)
+        return values_and_gradients(sde(coeffs, times, seed=1), [coeffs, *sde.parameters()])
+
+    single = solve(1)
+    for count in (2, 5):
+        first, second = solve(count), solve(count)
+        assert torch.equal(first[0], single[0])
+        assert all(map(torch.equal, first, second))
+        for threaded, expected in zip(first, single, strict=True):
+            assert_matches(threaded, expected)
+
+
+def test_a_row_does_not_depend_on_the_rows_after_it(cpu_target):
+    sde, y0, coeffs, times = model_with_path(GSDE, 70, 8, torch.float32)
+    results = []
+    for rows in (3, 70):
+        sde.set_X(coeffs[:rows], times)
+        results.append(fastsde.sdeint(sde, y0[:rows], times, dt=0.1, seed=1)[:, :3])
+    assert torch.equal(*results)
+
+
+def test_the_thread_count_may_change_before_backward(cpu_target, memory, threads):
+    sde, _, coeffs, times = model_with_path(GSDE, 13, 5)
+    expected = values_and_gradients(sde(coeffs, times, seed=1, backend="torch"), [coeffs])
+    threads(1)
+    z = sde(coeffs, times, seed=1)
+    threads(4)
+    assert_matches(values_and_gradients(z, [coeffs])[1], expected[1])
+
+
+@pytest.mark.parametrize("flush", [False, True])
+def test_the_floating_point_mode_is_left_as_it_was(flush):
+    sde, _, coeffs, times = model_with_path(GSDE, 64, 5)
+    torch.set_flush_denormal(flush)
+    try:
+        sde(coeffs, times).sum().backward()
+        # Large enough to reach every thread of the pool, unless only this one was told to flush.
+        product = torch.full((1 if flush else 200_000,), 1e-30) * 1e-10
+    finally:
+        torch.set_flush_denormal(False)
+    assert product.ne(0).eq(not flush).all()
+
+
+@pytest.mark.engine
+def test_a_lookup_outside_its_data_is_refused():
+    def step(tracer, y):
+        return y + tracer.lookup(torch.tensor([2]), torch.ones(1, 1, 1), [torch.ones(2, 3, 4)])
+
+    with pytest.raises(IndexError, match="outside its data"):
+        run_program("cpu", step, [torch.ones(3, 4)])
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("FASTSDE_ISA", "mmx")
+    sde, _, coeffs, times = model_with_path(GSDE)
+    with pytest.raises(ValueError, match="can run only"):
+        sde(coeffs, times)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_solve_loads_one_openmp_runtime_and_no_optional_package():
+    script = """
+import sys, torch, fastsde
+fastsde.GSDE(1, 4)(torch.ones(64, 2, 4), [0, 1, 2]).sum().backward()
+print(len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}))
+print([name for name in ("sktime", "matplotlib", "triton") if name in sys.modules])
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert result.stdout.split() == ["1", "[]"]

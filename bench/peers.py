@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 import fastsde
-from bench.user_models import PlainGSDE
 from bench.workloads import Case
 
 Work = Callable[[], Any]
@@ -42,10 +41,6 @@ def fused(case: Case, train: bool, method: str = "euler", sde: Any = None, **opt
     )
 
 
-def captured(case: Case, train: bool, method: str = "euler") -> Work:
-    return fused(case, train, method, PlainGSDE(case))
-
-
 def hinted_brownian(y0: Tensor, end: float, dt: float, method: str, extra_channels: int = 0) -> Any:
     """torchsde's Brownian motion at its fastest: told the step size, and with no needless areas."""
     size = (y0.shape[0], y0.shape[1] + extra_channels)
@@ -55,12 +50,14 @@ def hinted_brownian(y0: Tensor, end: float, dt: float, method: str, extra_channe
     )
 
 
-def with_torchsde(case: Case, train: bool, method: str = "euler") -> Work:
+def with_torchsde(case: Case, train: bool, method: str = "euler", sde: Any = None) -> Work:
+    sde = sde or case.model
+
     def final_state() -> Tensor:
         bm = hinted_brownian(case.y0, case.steps * case.dt, case.dt, method)
-        return torchsde.sdeint(case.model, case.y0, case.ts, bm, method, case.dt)[-1]
+        return torchsde.sdeint(sde, case.y0, case.ts, bm, method, case.dt)[-1]
 
-    return as_work(final_state, case.model.parameters(), train)
+    return as_work(final_state, sde.parameters(), train)
 
 
 def euler_step(
@@ -125,7 +122,6 @@ def with_diffrax(case: Case, train: bool) -> Work:
 
 CONTENDERS: dict[str, Callable[[Case, bool], Work]] = {
     "fastsde": fused,
-    "captured": captured,
     "torchsde": with_torchsde,
     "loop": plain_loop,
     "compiled": compiled_loop,

@@ -22,6 +22,12 @@ class Workload(NamedTuple):
         per_step = 3 * (self.layers + 1) * self.width**2 + 2 * self.channels * self.width
         return 2 * self.batch * (self.points - 1) * per_step
 
+    def times_ten(self, what: str) -> "Workload":
+        """With ten times the "steps" or the "batch"."""
+        if what == "batch":
+            return self._replace(batch=10 * self.batch)
+        return self._replace(points=10 * (self.points - 1) + 1)
+
 
 WORKLOADS = {
     workload.name: workload

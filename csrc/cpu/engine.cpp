@@ -7,6 +7,9 @@
 
 #include "cpu/float_mode.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -143,6 +146,16 @@ bool is_calling_thread() {
 
 }  // namespace
 
+void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    constexpr int64_t kHugePage = 2 << 20;
+    const int64_t address = reinterpret_cast<intptr_t>(start), first = round_up(address, kHugePage);
+    const int64_t length = (address + bytes - first) / kHugePage * kHugePage;
+    // Only advice: if it is refused, small pages do as well, more slowly.
+    if (length > 0) madvise(reinterpret_cast<void*>(first), length, MADV_HUGEPAGE);
+#endif
+}
+
 bool run(const Kernel& kernel, Task task, const Host& host) {
     if (task.tile_rows != kernel.lanes && task.tile_rows != 2 * kernel.lanes) {
         throw std::invalid_argument("A tile must be one or two vectors of rows.");
@@ -170,6 +183,7 @@ bool run(const Kernel& kernel, Task task, const Host& host) {
     const int64_t pending_stride = round_up(task.operand_count + 1, kCacheLine);
     std::vector<int32_t> pending(shares * pending_stride);
     char* const memory = static_cast<char*>(host.allocate(shared.bytes() + shares * own.bytes()));
+    prefer_huge_pages(memory, shared.bytes() + shares * own.bytes());
     const auto space = [&](int share) { return memory + shared.bytes() + share * own.bytes(); };
     const auto guard = [&](bool poisoned) {
         shared.guard(memory, poisoned);

@@ -20,6 +20,9 @@ struct Host {
     std::function<bool()> interrupted;
 };
 
+// For fresh buffers, whose page faults would otherwise cost more than filling them.
+void prefer_huge_pages(void* start, int64_t bytes);
+
 // Runs the backward pass if the task has one, else the forward pass. False if interrupted.
 bool run(const Kernel& kernel, Task task, const Host& host);
 

@@ -40,11 +40,18 @@ class Interpreter {
         for (int32_t i = 0; i < code.invariant_count; ++i) execute(code.instructions[i], 0);
     }
 
-    // `tape` is this step's part of it.
-    void advance(int64_t step, V* tape) {
+    // `tape` is this step's part of it. The next step's, if given, is fetched a little at a time.
+    void advance(int64_t step, V* tape, const V* next_tape = nullptr) {
         tape_ = tape;
-        for (int32_t i = code_.invariant_count; i < code_.instruction_count; ++i)
+        const int64_t lines = next_tape ? task_.tape_width * tile_.vectors * kVectorBytes / 64 : 0;
+        const int64_t lines_each = 1 + lines / (code_.instruction_count + 1 - code_.invariant_count);
+        int64_t line = 0;
+        for (int32_t i = code_.invariant_count; i < code_.instruction_count; ++i) {
+            for (int64_t n = 0; n < lines_each && line < lines; ++n, ++line) {
+                __builtin_prefetch(reinterpret_cast<const char*>(next_tape) + 64 * line, 0, 2);
+            }
             execute(code_.instructions[i], step);
+        }
         for_states([&](int, V* state, const State& s) {
             copy(state, at(s.next), s.width * tile_.vectors);
         });
@@ -184,7 +191,7 @@ class Interpreter {
     }
 
     template <int Arity, class Function>
-    __attribute__((noinline)) void pointwise(const Instruction& instruction, Function function) {
+    FASTSDE_OUTLINE void pointwise(const Instruction& instruction, Function function) {
         V* const result = at(instruction.result);
         const V* args[3];
         // An argument of width 1 keeps only the part of the index that picks a vector of rows.
@@ -203,7 +210,7 @@ class Interpreter {
     }
 
     template <class Get>
-    void broadcast(V* result, int width, Get get) const {
+    FASTSDE_OUTLINE void broadcast(V* result, int width, Get get) const {
         const int vectors = tile_.vectors;
         for (int column = 0; column < width; ++column, result += vectors) {
             result[0] = result[vectors - 1] = splat<V>(get(column));
@@ -241,7 +248,7 @@ class Interpreter {
         });
     }
 
-    void regroup(V* result, int width, const V* x, const int32_t* starts,
+    FASTSDE_OUTLINE void regroup(V* result, int width, const V* x, const int32_t* starts,
                  const int32_t* sources) const {
         const int vectors = tile_.vectors;
         for (int column = 0; column < width; ++column, result += vectors) {
@@ -255,7 +262,7 @@ class Interpreter {
         }
     }
 
-    void emit(const V* before, const V* after, int width, int64_t step) const {
+    FASTSDE_OUTLINE void emit(const V* before, const V* after, int width, int64_t step) const {
         for (int64_t output = task_.output_starts[step]; output < task_.output_starts[step + 1];
              ++output) {
             const T* weights = static_cast<const T*>(task_.output_weights) + 2 * output;

@@ -67,7 +67,8 @@ class Trip {
                 if (!run_forward(replay, segment)) return false;
             }
             for (int64_t step = end_of(segment) - 1; step >= segment * task_.segment; --step) {
-                loop.advance(step, tape(segment, step));
+                const bool is_far = task_.keeps_tape && step > 0;
+                loop.advance(step, tape(segment, step), is_far ? tape(segment, step - 1) : nullptr);
                 if (pacer_.should_stop()) return false;
             }
         }

@@ -80,7 +80,7 @@ struct Product {
 };
 
 template <class T, int Size, int Vectors>
-__attribute__((noinline)) void multiply_block(const Product<T>& product, int first) {
+FASTSDE_OUTLINE void multiply_block(const Product<T>& product, int first) {
     using V = Vector<T>;
     const int at = first * Vectors;
     V sums[Size][Vectors];
@@ -130,7 +130,7 @@ struct OuterProducts {
     Vector<T>* right;
     int32_t& pending;
 
-    void add(Tile tile, const Vector<T>* new_left, const Vector<T>* new_right) const {
+    FASTSDE_OUTLINE void add(Tile tile, const Vector<T>* new_left, const Vector<T>* new_right) const {
         if (pending + tile.vectors * kLanes<T> > kPendingRows<T>) flush();
         T* const lefts = left + pending;
         for (int64_t i = 0; i < height; ++i) {
@@ -166,7 +166,7 @@ struct OuterProducts {
     }
 
     template <int Size, int Vectors>
-    __attribute__((noinline)) void flush_block(int64_t first, int column) const {
+    FASTSDE_OUTLINE void flush_block(int64_t first, int column) const {
         using V = Vector<T>;
         V sums[Size][Vectors];
         for_each_sum<Size, Vectors>([&](int i, int v) { sums[i][v] = V{}; });

@@ -70,7 +70,7 @@ FASTSDE_INLINE void box_muller(V& first, V& second) {
 
 // In two passes: one long chain from counter to normal would leave the processor waiting.
 template <class T, bool Normal>
-void draw(Tile tile, Vector<T>* target, int width, NoiseCounter counter) {
+FASTSDE_OUTLINE void draw(Tile tile, Vector<T>* target, int width, NoiseCounter counter) {
     using V = Vector<T>;
     const int vectors = tile.vectors;
     // An odd width leaves its last column's partner with no place in the tile.

@@ -23,8 +23,9 @@
 #define FASTSDE_INTRINSIC(name) _mm_##name
 #endif
 
-#define FASTSDE_UNROLL _Pragma("GCC unroll 16")
 #define FASTSDE_INLINE_LAMBDA __attribute__((always_inline))
+// Each inner loop gets the registers to itself, and its own line in a profile.
+#define FASTSDE_OUTLINE __attribute__((noinline))
 
 namespace fastsde::cpu {
 namespace {

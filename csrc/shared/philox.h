@@ -19,6 +19,7 @@ template <class Word, class Multiply = ScalarProduct>
 FASTSDE_INLINE void philox(Word (&words)[4], uint64_t seed, Multiply multiply = {}) {
     uint32_t low_key = static_cast<uint32_t>(seed);
     uint32_t high_key = static_cast<uint32_t>(seed >> 32);
+    FASTSDE_UNROLL
     for (int round = 0; round < 10; ++round) {
         const Word first = multiply(words[0], 0xD2511F53u);
         const Word second = multiply(words[2], 0xCD9E8D57u);

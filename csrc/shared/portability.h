@@ -4,6 +4,8 @@
 // the linker could share between those builds might run on a processor that lacks it.
 #ifdef __CUDACC__
 #define FASTSDE_INLINE __host__ __device__ __forceinline__
+#define FASTSDE_UNROLL
 #else
 #define FASTSDE_INLINE inline __attribute__((always_inline))
+#define FASTSDE_UNROLL _Pragma("GCC unroll 16")
 #endif

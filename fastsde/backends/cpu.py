@@ -31,7 +31,7 @@ def instruction_set() -> str:
 
 
 class CpuBackend:
-    tape_budget = 24 << 20
+    tape_budget = 64 << 20
 
     def prepare(self, plan: Plan, batch: int, dtype: torch.dtype, device: torch.device) -> Layout:
         name = instruction_set()
@@ -41,6 +41,8 @@ class CpuBackend:
         return Layout(vectors * lanes, name)
 
     def forward(self, job: Job, states: list[Tensor], trajectory: Tensor) -> None:
+        for fresh in (job.memory, trajectory):
+            _cpu.prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
         _run(job, job.plan.forward, None, states, trajectory, {})
 
     def backward(

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastsde.backends import reference, registry
 from fastsde.backends.interface import Job, Layout, Schedule
+from fastsde.precision import without_autocast
 from fastsde.program.graph import Node, Program
 from fastsde.program.plan import Plan, make_plan
 from fastsde.program.symbols import with_unit_stride
@@ -23,12 +24,11 @@ _COMMON = (
     "str request, Tensor[] states, Tensor[] arrays, Tensor output_starts, Tensor output_weights, "
     "Tensor seed, SymInt first_step, SymInt segment"
 )
+_library = torch.library.Library("fastsde", "DEF")
 # -> trajectory, memory, *final states
-torch.library.define("fastsde::solve", f"({_COMMON}) -> Tensor[]")
+_library.define(f"solve({_COMMON}) -> Tensor[]")
 # `states` and `trajectory` are cotangents. -> the gradients of the states, then of wanted arrays
-torch.library.define(
-    "fastsde::solve_backward", f"({_COMMON}, Tensor trajectory, Tensor memory) -> Tensor[]"
-)
+_library.define(f"solve_backward({_COMMON}, Tensor trajectory, Tensor memory) -> Tensor[]")
 
 
 class Request(NamedTuple):
@@ -73,9 +73,7 @@ def arguments(
 def solve(
     request: Request, states: Sequence[Tensor], arrays: Sequence[Tensor], schedule: Schedule
 ) -> tuple[Tensor, list[Tensor]]:
-    trajectory, _, *finals = torch.ops.fastsde.solve.default(
-        *arguments(request, states, arrays, schedule)
-    )
+    trajectory, _, *finals = _with_autograd(*arguments(request, states, arrays, schedule))
     return trajectory, finals
 
 
@@ -153,46 +151,53 @@ def _backward(text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any)
     return results
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.text, states, arrays, *schedule, ctx.first_step, ctx.segment = inputs
-    ctx.state_count = len(states)
-    ctx.trajectory_shape = output[0].shape
-    ctx.save_for_backward(output[1], *schedule, *states, *arrays)
-    ctx.mark_non_differentiable(output[1])
-    # Otherwise autograd would fill a cotangent the size of the tape with zeros.
-    ctx.set_materialize_grads(False)
+def _with_autograd(
+    text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
+) -> list[Tensor]:
+    return list(_Solve.apply(text, len(states), *rest, *states, *arrays))
 
 
-def _differentiate(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]:
-    request, _ = _decode(ctx.text)
-    if request.wanted is None:
-        raise RuntimeError("This solve was planned without a backward pass.")
-    memory, starts, weights, seed, *inputs = ctx.saved_tensors
-    schedule = Schedule(starts, weights, seed, ctx.first_step)
-    states, arrays = inputs[: ctx.state_count], inputs[ctx.state_count :]
-    trajectory = (
-        states[0].new_zeros(ctx.trajectory_shape) if cotangents[0] is None else cotangents[0]
-    )
-    finals = [
-        torch.zeros_like(s) if c is None else c for s, c in zip(states, cotangents[2:], strict=True)
-    ]
+class _Solve(torch.autograd.Function):
+    """By hand, since register_autograd's flattening of lists costs as much as a small solve."""
 
-    with torch.autocast(trajectory.device.type, enabled=False):
-        if torch.is_grad_enabled():
-            results = _differentiable_gradients(
-                request, states, arrays, schedule, [trajectory, *finals]
-            )
-        else:
-            results = torch.ops.fastsde.solve_backward.default(
-                ctx.text, finals, arrays, *schedule, ctx.segment, trajectory, memory
-            )
-    by_array = dict(zip(request.wanted, results[len(states) :], strict=True))
-    return (
-        None,
-        results[: len(states)],
-        [by_array.get(a) for a in range(len(arrays))],
-        *[None] * 5,
-    )
+    @staticmethod
+    def forward(ctx: Any, text: str, count: int, *inputs: Any) -> tuple[Tensor, ...]:
+        rest, tensors = inputs[:5], inputs[5:]
+        with torch._C._AutoDispatchBelowAutograd():
+            outputs = torch.ops.fastsde.solve.default(text, tensors[:count], tensors[count:], *rest)
+        ctx.text, ctx.count, ctx.numbers, ctx.shape = text, count, rest[3:], outputs[0].shape
+        ctx.save_for_backward(outputs[1], *rest[:3], *tensors)
+        ctx.mark_non_differentiable(outputs[1])
+        # Otherwise autograd would fill a cotangent the size of the tape with zeros.
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        request, _ = _decode(ctx.text)
+        if request.wanted is None:
+            raise RuntimeError("This solve was planned without a backward pass.")
+        memory, starts, weights, seed, *inputs = ctx.saved_tensors
+        first_step, segment = ctx.numbers
+        schedule = Schedule(starts, weights, seed, first_step)
+        states, arrays = inputs[: ctx.count], inputs[ctx.count :]
+        trajectory = states[0].new_zeros(ctx.shape) if cotangents[0] is None else cotangents[0]
+        finals = [
+            torch.zeros_like(s) if c is None else c
+            for s, c in zip(states, cotangents[2:], strict=True)
+        ]
+
+        with without_autocast(trajectory):
+            if torch.is_grad_enabled():
+                results = _differentiable_gradients(
+                    request, states, arrays, schedule, [trajectory, *finals]
+                )
+            else:
+                results = torch.ops.fastsde.solve_backward.default(
+                    ctx.text, finals, arrays, *schedule, segment, trajectory, memory
+                )
+        by_array = dict(zip(request.wanted, results[ctx.count :], strict=True))
+        return (*[None] * 7, *results[: ctx.count], *map(by_array.get, range(len(arrays))))
 
 
 def _differentiable_gradients(
@@ -215,8 +220,8 @@ def _differentiable_gradients(
     return list(torch.autograd.grad(outputs, inputs, seeds, create_graph=True, allow_unused=True))
 
 
-torch.library.impl("fastsde::solve", "default", _forward)
-torch.library.impl("fastsde::solve_backward", "default", _backward)
+_library.impl("solve", _forward, "CompositeExplicitAutograd")
+_library.impl("solve_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("fastsde::solve", _allocate)
 torch.library.register_fake("fastsde::solve_backward", _allocate_gradients)
-torch.library.register_autograd("fastsde::solve", _differentiate, setup_context=_remember)
+_library.impl("solve", _with_autograd, "Autograd")

@@ -1,5 +1,6 @@
 """Which backends there are, and which `auto` tries."""
 
+import functools
 import importlib
 import importlib.util
 
@@ -15,11 +16,13 @@ NAMES = ("auto", *FUSED, "torch")
 # CUDA engine needs no compilation and spreads a small batch over more multiprocessors.
 AUTO = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
+_import = functools.cache(importlib.import_module)
+
 
 def load(name: str, device: torch.device) -> Backend:
     """Each backend's module has `for_device`, which raises KernelUnavailableError or returns it."""
     try:
-        module = importlib.import_module(f"fastsde.backends.{name}")
+        module = _import(f"fastsde.backends.{name}")
     except ImportError as error:
         raise KernelUnavailableError(f"the {name} backend is not installed ({error})") from error
     backend: Backend = module.for_device(device)

@@ -33,7 +33,7 @@ def moved_values(call: Call) -> list[Any]:
     """The tensors and numbers whose elements the call moves, as opposed to its indices."""
     if not call.args:
         raise call.refusal("takes its tensors by keyword", "Pass them by position.")
-    moved: list[Any] = list(leaves(call.args[0]))
+    moved: list[Any] = leaves(call.args[0])
     if call.name == "setitem":
         if any(isinstance(part, list | Traced) for part in _index_parts(call.args[1])):
             raise call.refusal(
@@ -52,7 +52,7 @@ def sources(value: Traced, batch: int) -> Sources:
     call = value.call
     assert call is not None
     moved = moved_values(call)
-    indices = list(call.inputs())
+    indices = call.inputs()
     for item in moved:
         if isinstance(item, Traced):
             indices.remove(item)
@@ -144,7 +144,7 @@ def stepped_axis(call: Call) -> tuple[Traced, int, tuple[Any, ...]] | None:
     if call.name != "getitem" or call.args[0].depends:
         return None
     parts = _index_parts(call.args[1])
-    tensors = list(leaves(parts))
+    tensors = leaves(parts)
     if len(tensors) != 1 or tensors[0].depends != Depends.TIME or tensors[0].shape != ():
         return None
     (index,) = tensors

@@ -123,15 +123,16 @@ class Recorder(TorchFunctionMode):
         frame = _user_frame()
         call = Call(name, func, (), {}, Location(frame.f_code.co_filename, frame.f_lineno))
         try:
-            call.args, call.kwargs = substitute((args, kwargs), Tensor, self._find)
+            call.args = substitute(args, Tensor, self._find)
+            call.kwargs = substitute(kwargs, Tensor, self._find)
         except NotFusableError as error:
             raise call.refusal(str(error), error.advice) from None
         relay, self._relay = self._relay, None
         if relay and not relay.deliver(call, frame):
             raise _lost_time(relay.made_by)
-        depends = max(
-            (value.depends for value in spelling.value_arguments(call)), default=Depends.NOTHING
-        )
+        depends = Depends.NOTHING
+        for value in spelling.value_arguments(call):
+            depends = max(depends, value.depends)
         if name in spelling.ESCAPES:
             return self._escape(call, depends, frame, lambda: func(*args, **kwargs))
         in_place = in_place or kwargs.get("inplace") is True

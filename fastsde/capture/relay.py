@@ -32,11 +32,11 @@ class Relay(NamedTuple):
             return False
         if not _only_loads_between(frame.f_code, self.offset, frame.f_lasti):
             return False
-        before = len(list(call.inputs()))
+        before = len(call.inputs())
         call.args, call.kwargs = substitute(
             (call.args, call.kwargs), float, lambda x: self.source if x is self.number else x
         )
-        return len(list(call.inputs())) == before + 1
+        return len(call.inputs()) == before + 1
 
 
 @functools.lru_cache(maxsize=256)

@@ -141,8 +141,8 @@ def value_arguments(call: Call) -> list[Traced]:
             leaves((call.args[first:], {k: v for k, v in call.kwargs.items() if k != "input"}))
         )
     if call.name in RESPELLED and (call.name.endswith("_as") or call.name in _CONVERSIONS):
-        return list(call.inputs())[:1]
-    return list(call.inputs())
+        return call.inputs()[:1]
+    return call.inputs()
 
 
 def _nested(data: Any, like: dict[str, Any]) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastsde.capture.trace import Depends, Trace, Traced, substitute
 from fastsde.errors import NotFusableError
+from fastsde.program.functions import ELEMENTWISE
 
 
 class BranchChanges(Exception):
@@ -43,6 +44,13 @@ class Timeline:
 
     def _evaluate(self, wanted: Traced) -> None:
         missing, given = {wanted}, {}
+        if not self._trace.guards:
+            # Entering vmap costs more than these do, so they come along now.
+            missing.update(
+                value
+                for value in self._trace.values
+                if _is_cheap(value) and value not in self._known
+            )
         for value in reversed(self._trace.values):
             if value in missing:
                 assert value.call is not None
@@ -60,6 +68,12 @@ class Timeline:
             return [now[value] for value in order]
 
         self._known.update(zip(order, torch.vmap(at_one_time)(*given.values()), strict=True))
+
+
+def _is_cheap(value: Traced) -> bool:
+    assert value.call is not None
+    is_simple = value.call.name in ELEMENTWISE or value.call.name == "reshape"
+    return is_simple and value.depends == Depends.TIME and value.shape.numel() == 1
 
 
 def _repeat(value: Traced, now: dict[Traced, Tensor]) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,8 +47,8 @@ class Call:
     def refusal(self, problem: str, advice: str = "") -> NotFusableError:
         return NotFusableError(f"{self} {problem}", advice, is_located=True)
 
-    def inputs(self) -> Iterator[Traced]:
-        return leaves((self.args, self.kwargs))
+    def inputs(self) -> list[Traced]:
+        return leaves(self.args) + leaves(self.kwargs) if self.kwargs else leaves(self.args)
 
 
 @dataclass(eq=False, slots=True)
@@ -89,25 +89,37 @@ class Trace:
     noise_channels: int | None = None
 
 
+_SEQUENCES = (tuple, list)
+_PLAIN = frozenset(
+    [int, float, bool, str, type(None), type(...), torch.Size, torch.dtype, torch.device]
+)
+
+
 def substitute(item: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """`item` with each instance of `kind` replaced, through lists, tuples, dicts and slices."""
+    if isinstance(item, _SEQUENCES) and type(item) is not torch.Size:
+        # The innermost loop of capture, so it settles the common cases without recursion.
+        parts = []
+        for part in item:
+            if isinstance(part, kind):
+                part = replace(part)
+            elif type(part) not in _PLAIN:
+                part = substitute(part, kind, replace)
+            parts.append(part)
+        return parts if isinstance(item, list) else tuple(parts)
     if isinstance(item, kind):
         return replace(item)
-    if isinstance(item, list):
-        return [substitute(part, kind, replace) for part in item]
-    if isinstance(item, tuple) and not isinstance(item, torch.Size):
-        return tuple([substitute(part, kind, replace) for part in item])
     if isinstance(item, dict):
-        return {key: substitute(part, kind, replace) for key, part in item.items()}
+        return item and dict(zip(item, substitute(list(item.values()), kind, replace), strict=True))
     if isinstance(item, slice):
         return slice(*substitute((item.start, item.stop, item.step), kind, replace))
     return item
 
 
-def leaves(item: Any) -> Iterator[Traced]:
+def leaves(item: Any) -> list[Traced]:
     found: list[Traced] = []
     substitute(item, Traced, found.append)
-    return iter(found)
+    return found
 
 
 def first_difference(first: Trace, second: Trace) -> str | None:
@@ -115,14 +127,14 @@ def first_difference(first: Trace, second: Trace) -> str | None:
     twins = dict(zip(second.inputs + second.values, first.inputs + first.values, strict=False))
 
     def same(a: Any, b: Any) -> bool:
-        if isinstance(a, Traced) and isinstance(b, Traced):
-            return twins.get(b) is a or (a.constant is not None and a.constant is b.constant)
         if type(a) is not type(b):
             return False
-        if isinstance(a, list | tuple):
+        if type(a) is Traced:
+            return twins.get(b) is a or (a.constant is not None and a.constant is b.constant)
+        if isinstance(a, _SEQUENCES):
             return len(a) == len(b) and all(map(same, a, b))
         if isinstance(a, dict):
-            return same(list(a.items()), list(b.items()))
+            return not (a or b) or same(list(a.items()), list(b.items()))
         if isinstance(a, slice):
             return same((a.start, a.stop, a.step), (b.start, b.stop, b.step))
         equal = a is b or a == b
@@ -130,10 +142,8 @@ def first_difference(first: Trace, second: Trace) -> str | None:
 
     for a, b in zip(first.values, second.values, strict=False):
         assert a.call is not None and b.call is not None
-        described = [
-            (v.shape, v.dtype, c.name, c.args, c.kwargs) for v, c in ((a, a.call), (b, b.call))
-        ]
-        if not same(*described):
+        alike = (a.shape, a.dtype, a.call.name) == (b.shape, b.dtype, b.call.name)
+        if not (alike and same(a.call.args, b.call.args) and same(a.call.kwargs, b.call.kwargs)):
             return str(a.call)
     summaries = [
         (len(t.values), t.results, [guard[:2] for guard in t.guards]) for t in (first, second)

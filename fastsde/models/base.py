@@ -1,6 +1,6 @@
 """What the paper's models share: the drift network gamma, the time code and the solve."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastsde.capture.watch import has_global_hooks, has_hooks
 from fastsde.models.control import ControlPath
+from fastsde.precision import working_dtype
 from fastsde.program.symbols import Symbol
 from fastsde.schemes.base import Functions, Rows
 from fastsde.solver import dispatch, equation, grid, problem, serial
@@ -144,12 +145,11 @@ class ControlledSDE(nn.Module):
         path = ControlPath.checked(coeffs, times, self.input_channels)
         z0 = self._first_state(coeffs)
         if self._is_unmodified():
-            view = self._with_path(path)
-            return view._solve(equation.read(view, z0), z0, **options)
+            return self._solve(self._own_equation(z0, path), z0, path.times, **options)
         # The user's own f and g must see, and may write to, this very module.
         previous, self._path = self._path, path
         try:
-            return self._solve(equation.read(self, z0), z0, **options)
+            return self._solve(equation.read(self, z0), z0, path.times, **options)
         finally:
             self._path = previous
 
@@ -183,6 +183,7 @@ class ControlledSDE(nn.Module):
         self,
         sde: equation.Equation,
         z0: Tensor,
+        times: Tensor,
         method: str | None,
         dt: float | None,
         bm: Any,
@@ -193,7 +194,6 @@ class ControlledSDE(nn.Module):
         if method == "log_ode":
             raise ValueError("method='log_ode' is available through set_X() and sdeint().")
         scheme = problem.choose_scheme(sde, method or self._default_method, None, bm)
-        times = self._control_path().times
         steps = (
             grid.through(times, z0.device) if dt is None else grid.with_step(times, dt, z0.device)
         )
@@ -213,36 +213,56 @@ class ControlledSDE(nn.Module):
             raise ValueError(
                 f"{name} is on {tensor.device} but the model is on {weight.device}. Move one with .to()."
             )
-        if problem.working_dtype(tensor.dtype) != problem.working_dtype(weight.dtype):
+        if working_dtype(tensor.dtype) != working_dtype(weight.dtype):
             raise TypeError(
                 f"{name} is {tensor.dtype} but the model is {weight.dtype}. Convert one with .to()."
             )
 
-    def _symbolic_functions(self, y0: Tensor) -> Functions | None:
-        """The solver's hook: functions that are safe on symbols, or None to have them captured."""
-        if not self._is_unmodified():
-            return None
+    def _symbolic_equation(self, y0: Tensor) -> equation.Equation | None:
+        """The solver's hook. None has f and g captured, like anyone else's."""
+        return self._own_equation(y0, self._path) if self._is_unmodified() else None
+
+    def _own_equation(self, y0: Tensor, path: ControlPath | None) -> equation.Equation:
         self._check_matches("y0", y0)
         if y0.shape[1] != self.hidden_channels:
             raise ValueError(
                 f"y0 has {y0.shape[1]} channels but the model has {self.hidden_channels} hidden channels."
             )
+        view = self._with_path(path)
+        inputs, layout = [], []
+        for stack in self._stacks().values():
+            for layer in stack._modules.values():
+                tensors = [tensor for tensor in layer._parameters.values() if tensor is not None]
+                inputs += tensors
+                layout.append(len(tensors))
+            layout.append(0)
+        inputs += self._parameters.values()  # type: ignore[arg-type]
+        knots: Hashable = True
         if self.control:
-            coeffs = self._control_path().coeffs
+            coeffs, times = view._control_path()
             self._check_matches("The control path", coeffs)
             if y0.shape[0] != coeffs.shape[0]:
                 raise ValueError(
                     f"y0 has {y0.shape[0]} rows but the control path has {coeffs.shape[0]}. "
                     "Call set_X() with this batch's coefficients."
                 )
-        return self._with_path(self._path)._functions()
+            inputs.append(coeffs)
+            knots = grid.signature(times)
+        settings = [self.__dict__.get(name) for name in _SETTINGS]
+        signature = knots and (self._kind, self.sde_type, y0.shape[1], knots, *settings, *layout)
+        return equation.Equation(
+            self, view._functions(), self.noise_type, self.sde_type, True, tuple(inputs), signature
+        )
 
     def _functions(self) -> Functions:
         return {"f": self.f, "g": self.g}
 
     def _is_unmodified(self) -> bool:
         """Whether f and g are ours, through plain layers that nothing watches."""
-        if self.noise_type != "diagonal":
+        # NeuralSDE's constant sigma must still be a plain parameter.
+        if self.noise_type != "diagonal" or (
+            hasattr(self, "sigma") and "sigma" not in self._parameters
+        ):
             return False
         if any(hasattr(self, name) for name in ("f_and_g", "g_prod", "f_and_g_prod")):
             return False
@@ -276,6 +296,7 @@ def _is_plain_linear(layer: nn.Module) -> bool:
         type(layer) is nn.Linear
         and "forward" not in layer.__dict__
         and not has_hooks(layer)
+        and len(layer._parameters) == 2
         and all(p is None or type(p) in (nn.Parameter, Tensor) for p in layer._parameters.values())
     )
 

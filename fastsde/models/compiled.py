@@ -36,7 +36,7 @@ def solve(
     equation = Equation(
         model, model._functions(), model.noise_type, model.sde_type, takes_symbols=True
     )
-    z: Tensor = model._solve(equation, z0, **options)
+    z: Tensor = model._solve(equation, z0, path.times, **options)
     return z
 
 

@@ -35,7 +35,7 @@ def solve(problem: Problem, backend: str) -> tuple[Tensor, list[Tensor]]:
             reason = str(error)
         else:
             return tracing.solve(backend, functools.partial(warn_once, equation.owner))
-    channels = equation.check_by_calling(problem.grid.times[0], problem.y0, problem.bm)
+    channels = equation.check_by_calling(problem.grid.times[0].clone(), problem.y0, problem.bm)
     if reason and backend == "auto":
         warn_once(
             equation.owner, f"not fused: {reason}. Solving step by step; see fastsde.explain()."

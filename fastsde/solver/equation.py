@@ -1,6 +1,6 @@
 """An SDE as torchsde defines one: its functions by name, and the shapes they must return."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,9 @@ class Equation(NamedTuple):
     sde_type: str
     # True if the functions can be called on symbols as they are, with no capture.
     takes_symbols: bool = False
+    # With it, optionally: the tensors that they read, and a key for all else that they read.
+    inputs: tuple[Tensor, ...] = ()
+    signature: Hashable = None
 
     def field(self, functions: Functions | None = None) -> Field:
         return Field(functions or self.functions, self.noise_type, self.sde_type)
@@ -115,9 +118,9 @@ def read(sde: Any, y0: Tensor, names: Mapping[str, str] | None = None) -> Equati
             "sde has no diffusion. Define g, f_and_g, g_prod or f_and_g_prod, or check `names`."
         )
 
-    # A model that offers this hook vouches that the functions it returns are safe on symbols.
-    if hasattr(type(sde), "_symbolic_functions") and not names and functions.keys() == {"f", "g"}:
-        symbolic = sde._symbolic_functions(y0)
+    # A model that offers this hook vouches that the functions it gives are safe on symbols.
+    if hasattr(type(sde), "_symbolic_equation") and not names and functions.keys() == {"f", "g"}:
+        symbolic: Equation | None = sde._symbolic_equation(y0)
         if symbolic:
-            return Equation(sde, symbolic, sde.noise_type, sde.sde_type, takes_symbols=True)
+            return symbolic
     return Equation(sde, functions, sde.noise_type, sde.sde_type)

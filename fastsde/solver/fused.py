@@ -1,6 +1,5 @@
 """A solve as step programs: one, or one for each stretch of time between branches on t."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -11,12 +10,13 @@ from torch import Tensor
 
 from fastsde.capture import MAX_WIDTH, BranchChanges, Capture
 from fastsde.errors import NotFusableError
+from fastsde.precision import without_autocast, working_dtype
 from fastsde.program.graph import Program
 from fastsde.program.symbols import Tracer
 from fastsde.schemes.base import Step
-from fastsde.solver import launch, noise, pieces
+from fastsde.solver import launch, noise, pieces, recipes
 from fastsde.solver.grid import Grid
-from fastsde.solver.problem import Problem, is_autocasting, working_dtype
+from fastsde.solver.problem import Problem
 from fastsde.solver.serial import one_thread
 
 # Each stretch is captured anew, which costs as much as several steps taken one by one.
@@ -48,7 +48,7 @@ class Tracing:
         if y0.shape[1] > MAX_WIDTH:
             raise NotFusableError(f"the state has more than {MAX_WIDTH:,} channels")
         equation = problem.equation
-        with _without_autocast(y0), one_thread():
+        with without_autocast(y0), one_thread():
             self._capture = None
             channels: int | None = y0.shape[1]
             if not equation.takes_symbols:
@@ -60,6 +60,13 @@ class Tracing:
 
     def _find_stretches(self) -> list[Stretch]:
         grid = self.problem.grid
+        equation = self.problem.equation
+        if equation.signature and grid.signature:
+            key = (equation.signature, grid.signature, self.problem.scheme, self.dtype)
+            traced = recipes.trace_or_follow(
+                key, equation.inputs, lambda: self.trace(grid, with_bm=False)[1:]
+            )
+            return [Stretch(grid, *traced)]
         stretches: list[Stretch] = []
         start, stop = 0, grid.steps
         while start < grid.steps:
@@ -83,7 +90,9 @@ class Tracing:
         t0, t1 = grid.times[:-1], grid.times[1:]
         dt = t1 - t0
         if with_bm:
-            increments = noise.tabulated(tracer, self.problem.bm, grid.times, scheme.needs_dU)
+            increments = noise.tabulated(
+                tracer, self.problem.bm, grid.on_host.times, scheme.needs_dU
+            )
         else:
             increments = list(noise.drawn(tracer, self.channels, dt, scheme.needs_dU))
         field = equation.field(self._capture.functions if self._capture else None)
@@ -98,7 +107,7 @@ class Tracing:
         seed = problem.noise_seed(draws_dropout)
 
         def advance(stretch: Stretch, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            with _without_autocast(y0):
+            with without_autocast(y0):
                 if problem.bm is not None:
                     with one_thread():
                         stretch = self.trace(stretch.grid, with_bm=True)
@@ -110,7 +119,7 @@ class Tracing:
         recompute = problem.save_memory and problem.bm is not None
         if recompute:
             stretches = [s._replace(grid=grid) for s in stretches for grid in pieces.split(s.grid)]
-        with _without_autocast(y0):
+        with without_autocast(y0):
             states = [
                 state.flatten(1).to(self.dtype) for state in problem.first_states(self.channels)
             ]
@@ -121,11 +130,3 @@ class Tracing:
         return trajectory.to(y0.dtype), [
             final.reshape(shape).to(y0.dtype) for final, shape in extra
         ]
-
-
-def _without_autocast(y0: Tensor) -> contextlib.AbstractContextManager[object]:
-    return (
-        torch.autocast(y0.device.type, enabled=False)
-        if is_autocasting(y0)
-        else contextlib.nullcontext()
-    )

@@ -1,7 +1,9 @@
 """The times that a solve steps through, and where its outputs fall among them."""
 
+import functools
 import math
 import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,9 @@ from torch import Tensor
 from fastsde.backends.interface import Schedule
 
 MAX_STEPS = 10_000_000
+_MAX_REMEMBERED_STEPS = 50_000
+
+_is_transformed = torch._C._are_functorch_transforms_active
 
 # id -> version of GPU tensors already found increasing: reading them again would synchronise.
 _checked: dict[int, int] = {}
@@ -23,18 +28,29 @@ class Grid(NamedTuple):
     output_starts: Tensor
     output_weights: Tensor
     first_step: int = 0
+    # Equal for equal grids. None where finding out would cost too much.
+    signature: Hashable = None
+    # For a grid on a GPU, the one it was copied from: reading that needs no synchronisation.
+    original: "Grid | None" = None
 
     @property
     def steps(self) -> int:
         return self.times.shape[0] - 1
 
+    @property
+    def on_host(self) -> "Grid":
+        return self.original or self
+
     def piece(self, start: int, stop: int) -> "Grid":
         if (start, stop) == (0, self.steps):
             return self
-        starts = self.output_starts[start : stop + 1]
-        weights = self.output_weights[int(starts[0]) : int(starts[-1])]
+        first, last = self.on_host.output_starts[[start, stop]].tolist()
         return Grid(
-            self.times[start : stop + 1], starts - starts[0], weights, self.first_step + start
+            self.times[start : stop + 1],
+            self.output_starts[start : stop + 1] - first,
+            self.output_weights[first:last],
+            self.first_step + start,
+            original=self.original and self.original.piece(start, stop),
         )
 
     def schedule(self, seed: Tensor, dtype: torch.dtype) -> Schedule:
@@ -89,14 +105,23 @@ def check_increasing(ts: Tensor, name: str = "ts") -> None:
         weakref.finalize(ts, _checked.pop, id(ts), None)
 
 
+def signature(times: Tensor) -> Hashable:
+    """A key for the values of `times`, or None if they are many or not simply in memory."""
+    if torch.compiler.is_compiling() or not times.is_cpu or times.shape[0] > _MAX_REMEMBERED_STEPS:
+        return None
+    # What is made in inference mode can never be saved for a backward pass.
+    return _on_host(times).tobytes(), times.dtype, torch.is_inference_mode_enabled()
+
+
 def through(times: Tensor, device: torch.device) -> Grid:
     """One step for each interval of `times`, and an output after each."""
     steps = times.shape[0] - 1
     _check_step_count(steps)
+    key = signature(times) if device.type == "cpu" else None
+    # A recipe outlives this solve, and must not hold a view of a tensor that its owner may change.
+    times = times.clone() if key else times.to(device, non_blocking=True)
     weights = torch.arange(2, dtype=times.dtype, device=device).repeat(steps, 1)
-    return Grid(
-        times.to(device, non_blocking=True), torch.arange(steps + 1, device=device), weights
-    )
+    return Grid(times, torch.arange(steps + 1, device=device), weights, signature=key)
 
 
 def with_step(ts: Tensor, dt: Any, device: torch.device) -> Grid:
@@ -109,20 +134,33 @@ def with_step(ts: Tensor, dt: Any, device: torch.device) -> Grid:
             # One transfer from a GPU for both.
             both = torch.cat([ts, dt.reshape(1).to(ts.dtype)]).cpu()
             ts, dt = both[:-1], both[-1]
-    ts = ts.cpu()
+    ts, dt = ts.cpu(), check_step_size(dt)
+    key = signature(ts)
+    is_short = key and abs(float(ts[-1]) - float(ts[0])) < _MAX_REMEMBERED_STEPS * dt
+    grid = _remembered_grid(key, dt) if is_short and not _is_transformed() else _new_grid(ts, dt)
+    if device.type == "cpu":
+        return grid
+    times, starts, weights = (tensor.to(device, non_blocking=True) for tensor in grid[:3])
+    return Grid(times, starts, weights, original=grid)
+
+
+@functools.lru_cache(maxsize=32)
+def _remembered_grid(key: tuple[bytes, torch.dtype, bool], dt: float) -> Grid:
+    return _new_grid(torch.frombuffer(bytearray(key[0]), dtype=key[1]), dt)._replace(
+        signature=(key, dt)
+    )
+
+
+def _new_grid(ts: Tensor, dt: float) -> Grid:
     check_increasing(ts)
     outputs = _on_host(ts)
-    times = _accumulate(outputs[0], outputs[-1], check_step_size(dt))
-
+    times = _accumulate(outputs[0], outputs[-1], dt)
     later = outputs[1:]
     after = np.searchsorted(times, later)
     t0, t1 = times[after - 1], times[after]
     weights = np.stack([(t1 - later) / (t1 - t0), (later - t0) / (t1 - t0)], axis=1)
     starts = np.searchsorted(later, times, side="right").astype(np.int64)
-    times_, starts_, weights_ = (
-        torch.from_numpy(a).to(device, non_blocking=True) for a in (times, starts, weights)
-    )
-    return Grid(times_, starts_, weights_)
+    return Grid(torch.from_numpy(times), torch.from_numpy(starts), torch.from_numpy(weights))
 
 
 def check_step_size(dt: Any) -> float:
@@ -135,7 +173,7 @@ def check_step_size(dt: Any) -> float:
 
 def _on_host(ts: Tensor) -> np.ndarray:
     # Under torch.func's transforms every tensor is a wrapper, which .numpy() refuses.
-    if torch._C._are_functorch_transforms_active():
+    if _is_transformed():
         return np.array(ts.tolist(), dtype=np.float64 if ts.dtype == torch.float64 else np.float32)
     return ts.numpy(force=True)
 

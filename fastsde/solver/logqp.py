@@ -28,7 +28,9 @@ def augment(equation: Equation, y0: Tensor) -> tuple[Equation, Tensor]:
         "g": lambda t, state: pad(g(t, state[:, :-1]), padding),
         "f_and_g": f_and_g,
     }
-    return equation._replace(functions=functions, takes_symbols=False), pad(y0, (0, 1))
+    return equation._replace(functions=functions, takes_symbols=False, signature=None), pad(
+        y0, (0, 1)
+    )
 
 
 def separate(trajectory: Tensor) -> tuple[Tensor, Tensor]:

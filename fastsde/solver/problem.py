@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastsde.backends import registry
+from fastsde.precision import is_autocasting, working_dtype
 from fastsde.schemes import DERIVATIVE_FREE_MILSTEIN, SCHEMES
 from fastsde.schemes.base import Scheme
 from fastsde.solver.equation import Equation
@@ -55,7 +56,7 @@ class Problem(NamedTuple):
         if self.extra_state is None:
             if not self.scheme.extra_state:
                 return (y0,)
-            f, g = self.equation.field().f_and_g(self.grid.times[0], y0)
+            f, g = self.equation.field().f_and_g(self.grid.times[0].clone(), y0)
             return (y0, *({"f": f, "g": g, "y": y0}[role] for role in self.scheme.extra_state))
         expected = self.state_shapes(channels)[1:]
         found = [tuple(state.shape) for state in self.extra_state]
@@ -64,11 +65,6 @@ class Problem(NamedTuple):
                 f"extra_solver_state must have shapes {expected} on {y0.device}, but has {found}."
             )
         return (y0, *self.extra_state)
-
-
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Half-precision inputs are solved in float32."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 def check_initial_state(y0: Any) -> Tensor:
@@ -87,10 +83,6 @@ def check_initial_state(y0: Any) -> Tensor:
     if y0.dtype != working_dtype(y0.dtype) and is_autocasting(y0):
         return y0.float()
     return y0
-
-
-def is_autocasting(y0: Tensor) -> bool:
-    return y0.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(y0.device.type)
 
 
 def check_backend(backend: str) -> None:

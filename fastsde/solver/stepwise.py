@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from fastsde.backends import reference
+from fastsde.precision import working_dtype
 from fastsde.program import philox
 from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM, Tracer
 from fastsde.schemes.base import Step
 from fastsde.solver import launch, noise, pieces
 from fastsde.solver.grid import Grid, through
-from fastsde.solver.problem import Problem, working_dtype
+from fastsde.solver.problem import Problem
 
 
 def solve(problem: Problem, channels: int) -> tuple[Tensor, list[Tensor]]:
@@ -31,7 +32,8 @@ def _solve_piece(
     problem: Problem, grid: Grid, seed: Tensor, channels: int, states: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     scheme, field = problem.scheme, problem.equation.field()
-    times, dts = grid.times.unbind(), grid.times.diff().unbind()
+    # A copy, since grids are shared between solves and f may write to t.
+    times, dts = grid.times.clone().unbind(), grid.times.diff().unbind()
     first, second = (
         _normals(problem.y0, seed, stream, grid, channels)
         for stream in (BROWNIAN_STREAM, LEVY_AREA_STREAM)

@@ -1,0 +1,61 @@
+import importlib.util
+import time
+
+import pytest
+
+from bench import tables
+
+_NEEDS = {"jax": "jax", "diffrax": "diffrax"}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full",
+        action="store_true",
+        help="also run torch.compile, the grid of shapes, scaling and memory",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: slow, and run only with --full")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        contender = item.callspec.params.get("contender") if hasattr(item, "callspec") else None
+        if contender in _NEEDS and not importlib.util.find_spec(_NEEDS[contender]):
+            return False
+        return config.getoption("--full") or not (
+            item.get_closest_marker("full") or contender == "compiled"
+        )
+
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture
+def measure(benchmark):
+    """Times `work` for about `seconds`, and files the result under a table, row and column."""
+
+    def run(work, table, row, column, seconds=2.0, **facts):
+        def once():
+            start = time.perf_counter()
+            work()
+            return time.perf_counter() - start
+
+        first_call, typical = once(), once()
+        benchmark.group = f"{table}: {row}"
+        benchmark.extra_info.update(
+            table=table, row=row, column=column, first_call=first_call, **facts
+        )
+        benchmark.pedantic(work, rounds=max(3, int(seconds / typical)))
+
+    return run
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    done = [bench for bench in config._benchmarksession.benchmarks if bench.stats.data]
+    results = tables.Results([{"median": bench.stats.median, **bench.extra_info} for bench in done])
+    for title, table in results.all_tables().items():
+        terminalreporter.section(title)
+        terminalreporter.write_line(table)

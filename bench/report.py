@@ -1,0 +1,100 @@
+"""Writes docs/performance.md and its chart from the output of `pytest bench/ --benchmark-json`."""
+
+import json
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from bench.tables import NAMES, Results, markdown
+from bench.workloads import WORKLOADS
+from fastsde.backends import cpu
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+PAGE = """\
+# Performance
+
+`make performance` measures everything on this page in one run, and writes it. All figures are
+from a CPU; [none exists for a GPU](gpu.md).
+
+![Speed-up of a training step over each peer](performance.svg)
+
+## Method
+
+{hardware}
+
+A training step is an Euler solve of a float32 GSDE, a loss on the final state and the gradients of
+all weights, Python included. Each figure is a ratio of median times from the same run; below 1,
+fastsde loses. On a shared virtual machine like this one, a ratio can move by a quarter between runs.
+
+{workloads}
+
+Every contender draws fresh noise and evaluates the spline within the timed call.
+
+| Peer | Its setting |
+| --- | --- |
+| torchsde | `dt` a power of two, so no sliver of a last step; a `BrownianInterval` told the step size |
+| PyTorch loop | By hand: noise drawn at once, and all that is free of the state computed first |
+| torch.compile | That loop with its step compiled. In the grid, at widths from 256 only |
+| JAX scan | The same in one jitted `lax.scan`, with its coefficients already time-major |
+| diffrax | Jitted, with noise drawn at once and a checkpoint at every step |
+
+The limit is the rate of one large `torch.matmul`. Useful work is 2 B T (3 (layers + 1) H² + 2 C H)
+flops: noise, activations and recomputation do not count. Users' modules are recorded at every
+solve, and that cost is included. The latent SDE has a state of 4, layers of 128 and a batch of 256.
+The grid has 50 points and 8 channels. Memory is the rise in peak resident size during one step.
+
+{tables}
+"""
+
+
+def draw_chart(results: Results) -> None:
+    speedups = results.speedups("training")
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for offset, (peer, label) in enumerate(NAMES.items()):
+        places = [i + 0.17 * (offset - 2) for i in range(len(speedups))]
+        bars = axes.bar(places, [row[peer] for row in speedups.values()], 0.16, label=label)
+        axes.bar_label(
+            bars, fmt=lambda ratio: f"{ratio:.0f}" if ratio >= 10 else f"{ratio:.1f}", fontsize=7
+        )
+    axes.set(yscale="log", ylabel="times faster than the peer")
+    axes.set_ylim(bottom=0.8)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(speedups)), list(speedups))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.legend(frameon=False, ncols=2)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fastsde"}):
+        figure.savefig(DOCS / "performance.svg", metadata={"Date": None})
+
+
+def main(path: Path) -> None:
+    run = json.loads(path.read_text())
+    results = Results(
+        {"median": b["stats"]["median"], **b["extra_info"]} for b in run["benchmarks"]
+    )
+    limit, machine = results.limit(), run["machine_info"]
+    assert limit is not None
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "torchsde", "jax", "diffrax")
+    )
+    hardware = (
+        f"{machine['cpu']['brand_raw']}, {limit['threads']} threads, {cpu.instruction_set()} kernels, "
+        f"{machine['system']}.\nPython {machine['python_version']}, {packages}."
+    )
+    shapes = [list(map(str, workload)) for workload in WORKLOADS.values()]
+    workloads = markdown(
+        ["Workload", "Batch B", "Points T", "Channels C", "Width H", "Layers"], shapes
+    )
+    tables = "\n\n".join(f"## {title}\n\n{table}" for title, table in results.all_tables().items())
+    draw_chart(results)
+    (DOCS / "performance.md").write_text(
+        PAGE.format(hardware=hardware, workloads=workloads, tables=tables)
+    )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

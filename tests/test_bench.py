@@ -1,0 +1,42 @@
+"""The benchmark's peers solve the same problem as fastsde, and its tables divide the right way."""
+
+import pytest
+import torch
+
+from bench import peers, tables
+from bench.user_models import PlainGSDE
+from bench.workloads import Case, Workload
+from tests.support import assert_matches
+
+
+@pytest.fixture
+def case():
+    """With sigma at zero, so that contenders with different noise agree."""
+    case = Case(Workload("tiny", 5, 7, 3, 8, 2))
+    for parameter in case.model.diffusion_layers[-1].parameters():
+        parameter.detach().zero_()
+    return case
+
+
+@pytest.mark.parametrize("contender", ["torchsde", "loop", "jax", "diffrax"])
+def test_peers_reach_the_same_final_state(case, contender):
+    if contender in ("jax", "diffrax"):
+        pytest.importorskip(contender)
+    final = peers.CONTENDERS[contender](case, False)()
+    assert_matches(torch.tensor(final.tolist()), peers.fused(case, False)())
+
+
+def test_the_plain_module_is_the_built_in_model():
+    case = Case(Workload("tiny", 5, 7, 3, 8, 2))
+    assert_matches(
+        *(peers.fused(case, False, sde=sde, seed=1)() for sde in (PlainGSDE(case), None))
+    )
+
+
+def test_a_slower_peer_gives_a_ratio_above_one():
+    results = tables.Results(
+        {"table": "training", "row": "tiny", "column": column, "median": seconds}
+        for column, seconds in (("fastsde", 0.002), ("torchsde", 0.1), ("jax", 0.001))
+    )
+    (table,) = results.all_tables().values()
+    assert table.splitlines()[-1].replace(" ", "") == "|tiny|2.0|50|0.50|"

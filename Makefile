@@ -9,14 +9,17 @@ BUILD_FILES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/CMakeLis
 CONFIGURE = $(BIN)/cmake -S . -DPython_EXECUTABLE=$(BIN)/python -DFASTSDE_WERROR=ON \
 	-Dpybind11_DIR=$$($(BIN)/python -m pybind11 --cmakedir)
 
-.PHONY: install demo bench test lint format unit sanitize
+# Python itself is not instrumented, so a sanitizer's runtime is preloaded and leaks are ignored.
+preload = LD_PRELOAD="$$($(CXX) -print-file-name=lib$(1).so) $$($(CXX) -print-file-name=libstdc++.so)"
+
+.PHONY: install demo bench performance test lint format unit sanitize
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: $(BUILD_FILES) $(filter csrc/%,$(CXX_SOURCES))
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install --quiet '$(TORCH)'
-	CMAKE_ARGS="$(BUILD_OPTIONS) $$CMAKE_ARGS" $(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
 demo: install
@@ -25,8 +28,15 @@ demo: install
 bench: install
 	$(BIN)/pytest bench/ --benchmark-only
 
-test: BUILD_OPTIONS = -DFASTSDE_WERROR=ON
-test: lint unit sanitize
+performance: install
+	$(BIN)/pip install --quiet jax diffrax
+	mkdir -p build
+	$(BIN)/pytest bench/ --benchmark-only --full --benchmark-json build/benchmarks.json
+	$(BIN)/python -m bench.report build/benchmarks.json
+
+# Most of these keep one core busy, so two run at a time.
+test: lint
+	$(MAKE) --no-print-directory --jobs 2 --output-sync=target unit sanitize cuda-checks triton-3.6
 
 lint: install
 	$(BIN)/ruff check .
@@ -40,11 +50,12 @@ format: install
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 unit: install
-	$(BIN)/pytest -q -n auto
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --durations 10
 
-# Python itself is not instrumented, so the runtimes are preloaded and its leaks ignored.
 sanitize: install
-	$(CONFIGURE) -B build/sanitize -DFASTSDE_SANITIZE=ON > /dev/null
+	$(CONFIGURE) -B build/sanitize -DFASTSDE_SANITIZE=ON -DFASTSDE_CUDA=OFF > /dev/null
 	$(BIN)/cmake --build build/sanitize --target _cpu --parallel 2
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys -m engine --engine build/sanitize
+	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
+		$(BIN)/pytest -q --capture=sys -m engine --engine build/sanitize
+
+include tests/cuda.mk tests/triton.mk

@@ -28,7 +28,7 @@ from a CPU; [none exists for a GPU](gpu.md).
 
 A training step is an Euler solve of a float32 GSDE, a loss on the final state and the gradients of
 all weights, Python included. Each figure is a ratio of median times from the same run; below 1,
-fastsde loses. On a shared virtual machine like this one, a ratio can move by a quarter between runs.
+fastsde loses. On a shared virtual machine, a ratio can move by a quarter between runs.
 
 {workloads}
 
@@ -36,7 +36,7 @@ Every contender draws fresh noise and evaluates the spline within the timed call
 
 | Peer | Its setting |
 | --- | --- |
-| torchsde | `dt` a power of two, so no sliver of a last step; a `BrownianInterval` told the step size |
+| torchsde | `dt` a power of two, so no sliver of a last step; Brownian motion told `dt` |
 | PyTorch loop | By hand: noise drawn at once, and all that is free of the state computed first |
 | torch.compile | That loop with its step compiled. In the grid, at widths from 256 only |
 | JAX scan | The same in one jitted `lax.scan`, with its coefficients already time-major |
@@ -82,7 +82,8 @@ def main(path: Path) -> None:
         f"{name} {version(name)}" for name in ("torch", "torchsde", "jax", "diffrax")
     )
     hardware = (
-        f"{machine['cpu']['brand_raw']}, {limit['threads']} threads, {cpu.instruction_set()} kernels, "
+        f"{machine['cpu']['brand_raw']}, {limit['threads']} threads, "
+        f"{cpu.instruction_set()} kernels, "
         f"{machine['system']}.\nPython {machine['python_version']}, {packages}."
     )
     shapes = [list(map(str, workload)) for workload in WORKLOADS.values()]

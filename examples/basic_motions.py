@@ -46,7 +46,7 @@ class Classifier(nn.Module):
         self.head = nn.Sequential(
             nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Dropout(0.1), nn.Linear(WIDTH, classes)
         )
-        # z(0) = h(X(0)) starts near 1: a geometric SDE can only rescale it, and one reading says little.
+        # z(0) ignores the first reading: a geometric SDE could only rescale its noise.
         nn.init.zeros_(self.sde.initial.weight).requires_grad_(False)
         nn.init.ones_(self.sde.initial.bias)
 

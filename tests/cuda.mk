@@ -2,8 +2,6 @@
 
 SHIM_TESTS = tests/test_parity_operations.py tests/test_parity_models.py tests/test_cuda_engine.py \
 	-k 'cuda-shim or test_cuda_engine'
-# Python itself is not instrumented, so the runtime is preloaded. The shim builds to match it.
-preload = LD_PRELOAD="$$($(CXX) -print-file-name=lib$(1).so) $$($(CXX) -print-file-name=libstdc++.so)"
 
 cuda-checks: cuda-asan cuda-tsan
 

@@ -161,8 +161,9 @@ def test_fuses_on_every_backend(target, name):
     assert_equals_torchsde(sde, initial_state(device=target.device), backend=target.backend, dt=0.3)
 
 
-UNARY = """abs neg sign sqrt rsqrt reciprocal square exp expm1 log log1p sin cos erf tanh sigmoid relu relu6
-    leaky_relu elu selu silu mish gelu softplus softsign logsigmoid hardtanh nan_to_num""".split()  # noqa: SIM905
+UNARY = """abs neg sign sqrt rsqrt reciprocal square exp expm1 log log1p sin cos erf tanh sigmoid
+    relu relu6 leaky_relu elu selu silu mish gelu softplus softsign logsigmoid hardtanh
+    nan_to_num""".split()  # noqa: SIM905
 FUNCTIONS = {
     **{name: getattr(torch, name, None) or getattr(F, name) for name in UNARY},
     "gelu by tanh": lambda x: F.gelu(x, approximate="tanh"),
@@ -242,9 +243,10 @@ def test_an_sde_that_is_no_module_and_has_only_f_and_g():
 def test_times_wider_than_the_state():
     sde = Custom(lambda s, t, y: y * (t.expand(len(y), 1) * 1e7).sin().float()).float()
     y0, ts = initial_state(dtype=torch.float32), torch.tensor([0.0, 1.0], dtype=torch.float64)
-    solve = lambda backend: fastsde.sdeint(
-        sde, y0, ts, method="euler", dt=0.1, seed=0, backend=backend
-    )
+
+    def solve(backend):
+        return fastsde.sdeint(sde, y0, ts, method="euler", dt=0.1, seed=0, backend=backend)
+
     expected = solve("cpu")
     sde.register_forward_hook(lambda *args: None)
     assert_matches(expected, solve("torch"))

@@ -1,5 +1,6 @@
 """Code on which a naive recorder is silently wrong. Each must still equal torchsde, and say why."""
 
+import functools
 import math
 import random
 import re
@@ -112,7 +113,7 @@ TRAPS = {
     "tensor hook": (tensor_hook, "autograd"),
     "potential": (potential, "uses autograd"),
     "TorchScript": (lambda s, t, y: scripted(y), "TorchScript"),
-    "hidden TorchScript": (hidden_from_names(scripted), "changes from call to call"),
+    "hidden TorchScript": (hidden_from_names(scripted), "changes between calls"),
     "write through a view": (write_through_a_view, "through a view"),
     "shape by mask of t": (lambda s, t, y: y * s.knots[s.knots <= t].sum(), "getitem"),
     "shape by slice of t": (lambda s, t, y: y * s.knots[: (4 * t).long() + 1].sum(), "getitem"),
@@ -296,3 +297,13 @@ def test_the_users_own_error_comes_through():
 
     with pytest.raises(KeyError, match="mine"):
         fastsde.sdeint(Custom(drift), initial_state(), [0.0, 1.0])
+
+
+def test_code_that_fused_before_is_not_trusted_with_a_tensor_made_out_of_sight():
+    stored = torch.ones(SIZE, SIZE).double()
+    source = {"make": lambda y: stored}
+    sde = Custom(lambda s, t, y: y * source["make"](y))
+    for _ in range(2):
+        assert not assert_equals_torchsde(sde)
+    source["make"] = functools.partial(hidden_from_names(scripted), None, None)
+    assert assert_equals_torchsde(sde)

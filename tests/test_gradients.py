@@ -133,7 +133,7 @@ def test_second_derivatives(solve, memory):
     bm, inputs = brownian(y0), [y0, coeffs, *sde.parameters()]
 
     def gradients(function):
-        # A start that depends on the drift's weights, so that two of the kernel's inputs are related.
+        # The start depends on the drift's weights, so two of the kernel's inputs are related.
         start = sde.drift_layers[1](y0)
         loss = function(sde, start, times, bm, "euler", dt=0.2).square().sum()
         return torch.autograd.grad(loss, [y0, sde.drift_layers[1].weight], create_graph=True)

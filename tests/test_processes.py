@@ -74,7 +74,7 @@ def test_an_interrupt_stops_the_kernel(phase, threads):
     threads(2)
     sde, y0, _, _ = model_with_path(GSDE, 256, 256, torch.float32)
     solve = lambda steps: fastsde.sdeint(sde, y0, [0, 1], method="euler", dt=1 / steps)  # noqa: E731
-    work = (lambda: solve(2**16)) if phase == "forward" else solve(2**10).sum().backward
+    work = (lambda: solve(2**16)) if phase == "forward" else solve(2**11).sum().backward
     interrupted = []
 
     def interrupt(number, frame):
@@ -101,7 +101,7 @@ def test_running_out_of_memory_raises():
     script = """
 import resource, torch, fastsde
 sde = fastsde.GSDE(1, 2048, control=False)
-solve = lambda rows: fastsde.sdeint(sde, torch.ones(rows, 2048), [0, 1], method="euler", dt=0.5).sum()
+solve = lambda rows: fastsde.sdeint(sde, torch.ones(rows, 2048), [0, 1], None, "euler", 0.5).sum()
 solve(64).backward()
 loss = solve(64)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -129,9 +129,10 @@ for solve in range(10_000):
     if solve % 20:
         sde(torch.randn(4, 3, 4), torch.rand(4).add(0.1).cumsum(0)).sum().backward()
     else:
-        fastsde.sdeint(captured, torch.ones(4, 4).double(), [0, 1], method="euler", dt=0.5).sum().backward()
+        y0 = torch.ones(4, 4).double()
+        fastsde.sdeint(captured, y0, [0, 1], method="euler", dt=0.5).sum().backward()
     if solve in (999, 9_999):
-        print(next(line for line in open("/proc/self/status") if line.startswith("VmRSS")).split()[1])
+        print(open("/proc/self/status").read().split("VmRSS:")[1].split()[0])
 """
     early, late = map(int, python("-c", script).split())
     assert late - early < 2000, "kB"

@@ -174,8 +174,7 @@ def test_the_fallback_warning_is_given_once_and_a_named_backend_raises():
     with pytest.warns(
         fastsde.FallbackWarning, match=r"mean at test_sdeint.py:\d+ mixes batch rows"
     ) as caught:
-        for _ in range(3):
-            fastsde.sdeint(sde, y0, [0, 1], dt=0.5)
+        [fastsde.sdeint(sde, y0, [0, 1], dt=0.5) for _ in range(3)]
     assert len(caught) == 1
     with pytest.raises(ValueError, match=r"backend='cpu' cannot run this solve: mean"):
         fastsde.sdeint(sde, y0, [0, 1], dt=0.5, backend="cpu")

@@ -10,13 +10,12 @@ import torchsde
 
 pytest.importorskip("triton")
 
-from fastsde.kernels import regroup
-from fastsde.kernels.generator import Precision
-from fastsde.kernels.pointwise import EXPRESSIONS
-
 import fastsde
 from fastsde.backends import triton as backend
 from fastsde.errors import KernelUnavailableError
+from fastsde.kernels import regroup
+from fastsde.kernels.generator import Precision
+from fastsde.kernels.pointwise import EXPRESSIONS
 from fastsde.program import operations, philox
 from fastsde.program.symbols import linear
 from tests import triton_worker as worker

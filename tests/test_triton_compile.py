@@ -8,11 +8,10 @@ import pytest
 
 pytest.importorskip("triton")
 
-from fastsde.kernels.build import A100, Card
-from fastsde.kernels.generator import Precision
-
 from bench.workloads import WORKLOADS
 from fastsde.errors import KernelUnavailableError
+from fastsde.kernels.build import A100, Card
+from fastsde.kernels.generator import Precision
 from fastsde.program.operations import POINTWISE, STRUCTURAL
 from tests import triton_worker as worker
 from tests.triton_worker import H100

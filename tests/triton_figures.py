@@ -2,10 +2,9 @@
 
 import os
 
+from bench.workloads import WORKLOADS
 from fastsde.kernels.build import A100
 from fastsde.kernels.generator import Precision
-
-from bench.workloads import WORKLOADS
 from tests.triton_worker import H100, compile_workload
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from fastsde.kernels import build
 
 import fastsde
 from bench.workloads import WORKLOADS
 from fastsde.backends.segments import SegmentedBackend
+from fastsde.kernels import build
 from fastsde.program.operations import POINTWISE
 from fastsde.program.plan import make_plan
 from fastsde.program.symbols import linear

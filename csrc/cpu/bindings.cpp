@@ -102,7 +102,9 @@ PYBIND11_MODULE(_cpu, module) {
 
     py::class_<OwnedCode>(module, "Code", py::module_local())
         .def(py::init<Integers, Integers, Integers, int32_t, int32_t>());
-    module.def("prefer_huge_pages", [](int64_t address, int64_t bytes) { cpu::prefer_huge_pages(cpu::pointer(address), bytes); });
+    module.def("prefer_huge_pages", [](int64_t address, int64_t bytes) {
+        cpu::prefer_huge_pages(cpu::pointer(address), bytes);
+    });
     module.def("run", &cpu::run_task, "instruction_set"_a, "element_size"_a, "threads"_a,
                "forward"_a, "backward"_a, "arrays"_a, "states"_a, "trajectory"_a, "memory"_a,
                "keeps_tape"_a, "tape_width"_a, "segment"_a, "tile_rows"_a, "steps"_a,

@@ -44,7 +44,8 @@ class Interpreter {
     void advance(int64_t step, V* tape, const V* next_tape = nullptr) {
         tape_ = tape;
         const int64_t lines = next_tape ? task_.tape_width * tile_.vectors * kVectorBytes / 64 : 0;
-        const int64_t lines_each = 1 + lines / (code_.instruction_count + 1 - code_.invariant_count);
+        const int64_t lines_each =
+            1 + lines / (code_.instruction_count + 1 - code_.invariant_count);
         int64_t line = 0;
         for (int32_t i = code_.invariant_count; i < code_.instruction_count; ++i) {
             for (int64_t n = 0; n < lines_each && line < lines; ++n, ++line) {
@@ -249,7 +250,7 @@ class Interpreter {
     }
 
     FASTSDE_OUTLINE void regroup(V* result, int width, const V* x, const int32_t* starts,
-                 const int32_t* sources) const {
+                                 const int32_t* sources) const {
         const int vectors = tile_.vectors;
         for (int column = 0; column < width; ++column, result += vectors) {
             V first{}, last{};

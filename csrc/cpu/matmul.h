@@ -130,7 +130,8 @@ struct OuterProducts {
     Vector<T>* right;
     int32_t& pending;
 
-    FASTSDE_OUTLINE void add(Tile tile, const Vector<T>* new_left, const Vector<T>* new_right) const {
+    FASTSDE_OUTLINE void add(Tile tile, const Vector<T>* new_left,
+                             const Vector<T>* new_right) const {
         if (pending + tile.vectors * kLanes<T> > kPendingRows<T>) flush();
         T* const lefts = left + pending;
         for (int64_t i = 0; i < height; ++i) {

@@ -69,15 +69,16 @@ FASTSDE_INLINE void write_rows(Tile tile, int width, Get get, Write write) {
 // In the rest, `rows` points at the tile's first row.
 
 template <class T>
-FASTSDE_OUTLINE void load_rows(Tile tile, Vector<T>* target, int width, const T* rows, int64_t stride) {
+FASTSDE_OUTLINE void load_rows(Tile tile, Vector<T>* target, int width, const T* rows,
+                               int64_t stride) {
     read_rows<T>(tile, target, width, [=](int row, int column, int count) FASTSDE_INLINE_LAMBDA {
         return load(rows + row * stride + column, count);
     });
 }
 
 template <class T>
-FASTSDE_OUTLINE void add_scaled_rows(Tile tile, Vector<T>* target, int width, const T* rows, int64_t stride,
-                     T scale) {
+FASTSDE_OUTLINE void add_scaled_rows(Tile tile, Vector<T>* target, int width, const T* rows,
+                                     int64_t stride, T scale) {
     read_rows<T, true>(tile, target, width,
                        [=](int row, int column, int count) FASTSDE_INLINE_LAMBDA {
                            return load(rows + row * stride + column, count) * scale;
@@ -93,7 +94,8 @@ FASTSDE_INLINE void store_rows(Tile tile, int width, T* rows, int64_t stride, Ge
 }
 
 template <class T>
-FASTSDE_OUTLINE void add_to_rows(Tile tile, const Vector<T>* source, int width, T* rows, int64_t stride, T scale) {
+FASTSDE_OUTLINE void add_to_rows(Tile tile, const Vector<T>* source, int width, T* rows,
+                                 int64_t stride, T scale) {
     write_rows<T>(
         tile, width, [=](int i) { return source[i] * scale; },
         [=](int row, int column, int count, Vector<T> values) FASTSDE_INLINE_LAMBDA {
@@ -128,7 +130,7 @@ FASTSDE_OUTLINE void add_column_sums(Tile tile, const Vector<T>* source, int wid
 // The sum over terms of basis[term] * rows[term]. The rows `ahead` are fetched for the next step.
 template <class T, int Terms>
 FASTSDE_OUTLINE void combine_rows(Tile tile, Vector<T>* target, int width, const T* const* rows,
-                  const int64_t* strides, const int64_t* ahead, const T* basis) {
+                                  const int64_t* strides, const int64_t* ahead, const T* basis) {
     using V = Vector<T>;
     V weights[Terms];
     for (int term = 0; term < Terms; ++term) weights[term] = splat<V>(basis[term]);

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsde import _cpu
+import fastsde._cpu as _cpu
 from fastsde.backends.encoding import encode
 from fastsde.backends.interface import Job, Layout, step_and_row_strides
 from fastsde.errors import KernelUnavailableError

@@ -26,7 +26,10 @@ class Code(NamedTuple):
 def encode(
     program: Program, opcodes: Sequence[str], alignment: int = 1, tape_in_place: bool = False
 ) -> Code:
-    """`opcodes` lists the engine's operations in order. Registers start at multiples of `alignment`.
+    """`opcodes` lists the engine's operations in order.
+
+    Registers start at multiples of `alignment`, and are reused only for values of the same width,
+    which the CUDA engine's barriers and padding rely on.
 
     With `tape_in_place`, taped values are computed into and read from the tape itself, so only
     states are ever copied there.

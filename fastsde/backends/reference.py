@@ -81,9 +81,9 @@ def _interpret(
         return lambda step: table
     if node.op == "lookup":
         knots, basis, data = inputs[0].tolist(), inputs[1], [term.unbind() for term in inputs[2:]]
-        return lambda step: sum(
-            basis[step, 0, j] * term[knots[step]] for j, term in enumerate(data)
-        )
+        return lambda step: torch.stack(
+            [basis[step, 0, j] * term[knots[step]] for j, term in enumerate(data)]
+        ).sum(0)
     if node.op in ("normal", "uniform"):
 
         def draw(steps: range) -> Tensor:

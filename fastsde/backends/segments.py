@@ -59,7 +59,8 @@ class _Deferred(NamedTuple):
 class SegmentedBackend(abc.ABC):
     """A subclass supplies `prepare`, which must leave Layout.tile_rows at 1, and `launch`."""
 
-    tape_budget = 64 << 20
+    # Larger than the CPU's: every segment costs several launches from Python.
+    tape_budget = 256 << 20
 
     @abc.abstractmethod
     def launch(self, launch: Launch) -> None: ...

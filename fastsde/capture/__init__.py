@@ -24,6 +24,11 @@ __all__ = ["MAX_WIDTH", "BranchChanges", "Capture"]
 Check = Callable[[str, Any, Tensor], int | None]
 
 
+@functools.lru_cache(maxsize=256)
+def _verdict(fingerprint: str) -> list[bool]:
+    return []
+
+
 class Capture:
     def __init__(
         self, functions: Mapping[str, Callable[..., Any]], y0: Tensor, check: Check
@@ -31,7 +36,7 @@ class Capture:
         self._functions = functions
         self._y0 = y0.detach()
         self._check = check
-        self._watches: dict[str, Watch] = {}
+        self._watch = Watch()
         # One trace for each way through a function's branches on t.
         self._traces: dict[str, list[Trace]] = {name: [] for name in functions}
         self._confirmed: set[int] = set()
@@ -61,28 +66,40 @@ class Capture:
                     f"{self._describe(name)} branches on t in a way that does not repeat"
                 )
         if id(trace) not in self._confirmed:
-            # Whatever reached the result unseen shows up as a difference, at another t and y.
-            second = self._record(name, [times[-1], 0.75 * self._y0, *noise])
-            if difference := first_difference(trace, second):
-                raise NotFusableError(
-                    f"{difference} in {self._describe(name)} takes a value that changes from call to call",
-                    "Keep TorchScript, NumPy, custom autograd functions and hidden state out of the SDE.",
-                )
+            self._confirm(name, trace, times, noise)
             self._confirmed.add(id(trace))
         results = Lowering(trace, timeline, symbols).results()
         return results[0] if len(results) == 1 else tuple(results)
 
+    def _confirm(self, name: str, trace: Trace, times: Tensor, noise: list[Tensor]) -> None:
+        """Whatever reached the result unseen shows up as a difference, at another t and y.
+
+        That is settled for good if the same lines make the same calls again, on tensors that were
+        all there before the call: a tensor made out of sight is not, and a number alters the calls.
+        """
+        verdict = _verdict(trace.fingerprint()) if self._watch.saw(trace.given) else []
+        if verdict:
+            return
+        second = self._record(name, [times[-1], 0.75 * self._y0, *noise])
+        if difference := first_difference(trace, second):
+            raise NotFusableError(
+                f"{difference} in {self._describe(name)} takes a value that changes between calls",
+                "Keep TorchScript, NumPy, "
+                "custom autograd functions and hidden state out of the SDE.",
+            )
+        if times.shape[0] > 1:
+            verdict.append(True)
+
     def _record(self, name: str, inputs: list[Tensor]) -> Trace:
         function = self._functions[name]
         try:
-            if name not in self._watches:
-                self._watches[name] = Watch(function)
+            self._watch.add(function)
             try:
                 trace = Recorder(RULES).record(
                     function, inputs, lambda result: self._check(name, result, self._y0)
                 )
             finally:
-                changed = self._watches[name].restore()
+                changed = self._watch.restore()
                 if changed:
                     raise NotFusableError(
                         f"changes {changed}", "Move side effects and randomness out of the SDE."

@@ -4,9 +4,11 @@ The operation is run on labels in place of numbers. That shows exactly where eve
 so whether rows mix is never guessed from a shape: the batch may well equal the width.
 """
 
+import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -156,3 +158,21 @@ def stepped_axis(call: Call) -> tuple[Traced, int, tuple[Any, ...]] | None:
     position = next(i for i, part in enumerate(parts) if part is index)
     axis = position - len(parts) if Ellipsis in parts[:position] else position
     return index, axis, tuple(plain)
+
+
+@functools.lru_cache(maxsize=1024)
+def spread(
+    own: tuple[int, ...], shape: tuple[int, ...], axes: tuple[int, ...] | None = None
+) -> Sources:
+    """Broadcasts a row of shape `own`, whose axes become `axes`, to `shape`."""
+    labels = np.arange(math.prod(own)).reshape(own + (1,) * (len(shape) - len(own)))
+    if axes is not None:
+        labels = np.moveaxis(labels, range(len(axes)), axes)
+    return tuple((label,) for label in np.broadcast_to(labels, shape).ravel().tolist())
+
+
+@functools.lru_cache(maxsize=1024)
+def groups(shape: tuple[int, ...], axes: tuple[int, ...]) -> Sources:
+    """Sums a row of `shape` over `axes`."""
+    labels = np.moveaxis(np.arange(math.prod(shape)).reshape(shape), axes, range(-len(axes), 0))
+    return tuple(map(tuple, labels.reshape(-1, math.prod(shape[axis] for axis in axes)).tolist()))

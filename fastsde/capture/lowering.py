@@ -10,7 +10,6 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,6 @@ from fastsde.capture.timeline import Timeline
 from fastsde.capture.trace import Call, Depends, Trace, Traced, substitute
 from fastsde.errors import NotFusableError
 from fastsde.program.functions import ELEMENTWISE
-from fastsde.program.operations import Sources
 from fastsde.program.symbols import Literal, Symbol, join, linear
 
 MAX_WIDTH = 1 << 16
@@ -126,17 +124,15 @@ class Lowering:
         if symbol.width in (1, math.prod(shape[1:])):
             return symbol
         own = (1,) * (len(shape) - len(operand.shape)) + tuple(operand.shape)
-        return symbol.regroup(_spread(own[1:], tuple(shape[1:])))
+        return symbol.regroup(columns.spread(own[1:], tuple(shape[1:])))
 
     def _elementwise(self, call: Call, value: Traced) -> Symbol:
         name = call.name
         if value.dtype == torch.bool and not name.startswith(_MAKES_BOOLEANS + _KEEPS_BOOLEANS):
             raise call.refusal("does arithmetic on booleans")
-        if value.dtype == torch.bool and any(
-            v.dtype not in (self._dtype, torch.bool) for v in call.inputs()
-        ):
-            if value.depends != Depends.STATE:
-                raise call.refusal("compares in another dtype")
+        other_dtypes = any(v.dtype not in (self._dtype, torch.bool) for v in call.inputs())
+        if value.dtype == torch.bool and other_dtypes and value.depends != Depends.STATE:
+            raise call.refusal("compares in another dtype")
         args, kwargs = substitute(
             (call.args, call.kwargs), Traced, lambda v: self._broadcast(call, v, value.shape)
         )
@@ -168,7 +164,7 @@ class Lowering:
         if not is_per_row(source, self._batch):
             raise call.refusal(*MIXES_ROWS)
         symbol = self.rows(source)
-        return ELEMENTWISE["ne"](symbol, 0) if value.dtype == torch.bool != source.dtype else symbol  # type: ignore[no-any-return]
+        return ELEMENTWISE["ne"](symbol, 0) if value.dtype == torch.bool != source.dtype else symbol
 
     def _move(self, call: Call, value: Traced) -> Symbol:
         if stepped := columns.stepped_axis(call):
@@ -189,16 +185,11 @@ class Lowering:
         data = stored.movedim(axis, 0)[(slice(None), *rest)]
         data = data.reshape(len(data), self._batch, -1)
         # x[i + 1] is x[1:][i], which lets both ends of a linear piece join one lookup.
-        call = index.call
-        if (
-            call
-            and call.name == "add"
-            and not call.kwargs
-            and type(call.args[1]) is int
-            and call.args[1] > 0
-        ):
-            if _is_never_negative(call.args[0]):
-                index, data = call.args[0], data[call.args[1] :]
+        match index.call:
+            case Call("add", _, (base, int(shift)), kwargs) if (
+                shift > 0 and not kwargs and _is_never_negative(base)
+            ):
+                index, data = base, data[shift:]
         if (index, len(data)) not in self._indices:
             steps = self._timeline.over_time(index).to(self._device, torch.int64).contiguous()
             # Indexing checks the range, and wraps a negative index as the user's code did.
@@ -218,7 +209,7 @@ class Lowering:
         axes = (dim,) if isinstance(dim, int) else tuple(dim or (0,))
         if not x.shape or any(axis % len(x.shape) == 0 for axis in axes):
             raise call.refusal(*MIXES_ROWS)
-        groups = _groups(tuple(x.shape[1:]), tuple(axis % len(x.shape) - 1 for axis in axes))
+        groups = columns.groups(tuple(x.shape[1:]), tuple(axis % len(x.shape) - 1 for axis in axes))
         total = self.rows(x).regroup(groups)
         return total / len(groups[0]) if call.name == "mean" else total
 
@@ -238,7 +229,9 @@ class Lowering:
                 return (
                     per_group
                     if size == width
-                    else per_group.regroup(_spread((width // size, 1), (width // size, size)))
+                    else per_group.regroup(
+                        columns.spread((width // size, 1), (width // size, size))
+                    )
                 )
 
             centred = self.rows(x) - for_each_column(self.rows(x).sum_runs(size) / size)
@@ -335,7 +328,7 @@ class Lowering:
             axes = tuple(order.index(letter) for letter in own)
             factors.append(
                 self._operand(call, operand, per_row).regroup(
-                    _spread(tuple(own.values()), shape, axes)
+                    columns.spread(tuple(own.values()), shape, axes)
                 )
             )
         return functools.reduce(Symbol.__mul__, factors).sum_runs(
@@ -384,21 +377,3 @@ def _is_never_negative(index: Any) -> bool:
     bounds = [bound for bound in (*call.args[1:], *call.kwargs.values()) if bound is not None]
     has_floor = call.kwargs.get("min", call.args[1] if len(call.args) > 1 else None) is not None
     return has_floor and all(type(bound) is int and bound >= 0 for bound in bounds)
-
-
-@functools.lru_cache(maxsize=1024)
-def _spread(
-    own: tuple[int, ...], shape: tuple[int, ...], axes: tuple[int, ...] | None = None
-) -> Sources:
-    """Broadcasts a row of shape `own`, whose axes become `axes`, to `shape`."""
-    labels = np.arange(math.prod(own)).reshape(own + (1,) * (len(shape) - len(own)))
-    if axes is not None:
-        labels = np.moveaxis(labels, range(len(axes)), axes)
-    return tuple((label,) for label in np.broadcast_to(labels, shape).ravel().tolist())
-
-
-@functools.lru_cache(maxsize=1024)
-def _groups(shape: tuple[int, ...], axes: tuple[int, ...]) -> Sources:
-    """Sums a row of `shape` over `axes`."""
-    labels = np.moveaxis(np.arange(math.prod(shape)).reshape(shape), axes, range(-len(axes), 0))
-    return tuple(map(tuple, labels.reshape(-1, math.prod(shape[axis] for axis in axes)).tolist()))

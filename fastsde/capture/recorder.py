@@ -25,6 +25,9 @@ _TORCH = str(Path(torch.__file__).parent)
 _READS_AUTOGRAD = ("requires_grad", "grad", "grad_fn", "is_leaf")
 # These act on autograd or on running statistics, which no operator's schema shows.
 _ALWAYS_REFUSED = ("set", "register_hook", "retain_grad", "backward", "batch_norm", "instance_norm")
+_KNOWN_PURE = ("bucketize", "searchsorted", "arange", "linspace", "eye")
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _GUARDS = ("__bool__", "__int__", "__index__", "item", "is_nonzero")
 
 
@@ -58,7 +61,7 @@ class Recorder(TorchFunctionMode):
         inputs: Sequence[Tensor],
         check: Callable[[Any], int | None],
     ) -> Trace:
-        """`inputs` are t and then the rows. `check` sees the result, and gives its noise channels."""
+        """`inputs` are t and then the rows. `check` gives the result's noise channels."""
         trace = self._trace
         copies = [tensor.detach().clone() for tensor in inputs]
         for position, copy in enumerate(copies):
@@ -130,9 +133,9 @@ class Recorder(TorchFunctionMode):
         relay, self._relay = self._relay, None
         if relay and not relay.deliver(call, frame):
             raise _lost_time(relay.made_by)
-        depends = Depends.NOTHING
-        for value in spelling.value_arguments(call):
-            depends = max(depends, value.depends)
+        depends = max(
+            [Depends.NOTHING, *[value.depends for value in spelling.value_arguments(call)]]
+        )
         if name in spelling.ESCAPES:
             return self._escape(call, depends, frame, lambda: func(*args, **kwargs))
         in_place = in_place or kwargs.get("inplace") is True
@@ -145,7 +148,7 @@ class Recorder(TorchFunctionMode):
             depends, func = Depends.STATE, lambda x, *args, **kwargs: x if in_place else x.clone()
         if in_place:
             self._before_write(call, args[0])
-        if name in self._fusable or name in spelling.RESPELLED:
+        if name in self._fusable or name in spelling.RESPELLED or name in _KNOWN_PURE:
             result = func(*args, **kwargs)
         else:
             with _PurityCheck(call, [entry.tensor for entry in self._entries.values()], in_place):
@@ -166,9 +169,7 @@ class Recorder(TorchFunctionMode):
             raise call.refusal("has a side effect")
         if name in _READS_AUTOGRAD and (depends or in_place):
             raise call.refusal("uses autograd inside the SDE")
-        is_foreign = getattr(call.function, "namespace", "aten") != "aten" or hasattr(
-            call.function, "overloads"
-        )
+        is_foreign = isinstance(call.function, _OPERATORS)
         known = name in self._fusable or name in spelling.RESPELLED
         if is_foreign or (depends == Depends.STATE and not known):
             raise call.refusal("is not among the operations that can be fused")
@@ -235,7 +236,7 @@ class Recorder(TorchFunctionMode):
             self._trace.values.append(value)
 
     def _enter(self, tensor: Tensor, depends: Depends, is_own: bool) -> Traced:
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        if type(tensor) not in _PLAIN_TYPES or tensor.layout is not torch.strided:
             raise NotFusableError(f"uses a {tensor.layout} {type(tensor).__name__}")
         value = Traced(
             depends, tensor.shape, tensor.dtype, tensor.device, constant=None if depends else tensor
@@ -246,6 +247,7 @@ class Recorder(TorchFunctionMode):
     def _find(self, tensor: Tensor) -> Traced:
         entry = self._entries.get(id(tensor))
         if entry is None:
+            self._trace.given.append(tensor)
             return self._enter(tensor, Depends.NOTHING, is_own=False)
         if entry.is_stale:
             raise NotFusableError(
@@ -258,7 +260,7 @@ class _PurityCheck(TorchDispatchMode):
     """Stops a function that we do not know before it draws random numbers or writes to an input."""
 
     def __init__(self, call: Call, known: list[Tensor], may_write: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._call = call
         self._protected = [] if may_write else known
 

@@ -11,8 +11,8 @@ from fastsde.capture.trace import Call, Depends, Traced, leaves
 
 # Calls that read no values.
 METADATA = frozenset(
-    """shape size dim ndim ndimension numel nelement len dtype device layout is_cuda is_cpu is_sparse
-    is_nested is_meta is_floating_point is_complex element_size get_device result_type
+    """shape size dim ndim ndimension numel nelement len dtype device layout is_cuda is_cpu
+    is_sparse is_nested is_meta is_floating_point is_complex element_size get_device result_type
     _set_grad_enabled""".split()  # noqa: SIM905
 )
 # Calls that hand a tensor's value to Python.
@@ -98,12 +98,12 @@ def respell(call: Call, result: Any, in_place: bool) -> Call:
     For "reshape", "expand", "convert" and "fill", the result's shape and dtype say the rest.
     """
     name, args, kwargs = call.name, call.args, call.kwargs
+    if name not in RESPELLED or not isinstance(result, Tensor):
+        return _out_of_place(call) if in_place else call
 
     def becomes(new_name: str, function: Callable[..., Tensor], *new_args: Any) -> Call:
         return Call(new_name, function, new_args, {}, call.location)
 
-    if name not in RESPELLED or not isinstance(result, Tensor):
-        return _out_of_place(call) if in_place else call
     shape, like = result.shape, {"dtype": result.dtype, "device": result.device}
     if name in _LITERALS:
         data = kwargs["data"] if "data" in kwargs else args[name == "new_tensor"]

@@ -23,7 +23,7 @@ class Timeline:
         self._known: dict[Traced, Tensor] = {trace.inputs[0]: times}
 
     def holds_at_start(self) -> bool:
-        """Whether the trace's branches are taken at the first time. Raises if at some times only."""
+        """Whether the first time takes the trace's branches. Raises if a later one differs."""
         for guard in self._trace.guards:
             values = self.over_time(guard.value).flatten()
             outcomes = values != 0 if isinstance(guard.outcome, bool) else values.long()
@@ -89,4 +89,4 @@ def _repeat(value: Traced, now: dict[Traced, Tensor]) -> Tensor:
     result = result if value.output is None else result[value.output]
     if result.shape != value.shape:
         raise call.refusal("has a shape that depends on t")
-    return result.to(value.dtype)  # type: ignore[no-any-return]
+    return result.to(value.dtype)

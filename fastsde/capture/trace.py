@@ -87,6 +87,25 @@ class Trace:
     guards: list[Guard] = field(default_factory=list)
     results: list[Traced] = field(default_factory=list)
     noise_channels: int | None = None
+    # The tensors that came from outside.
+    given: list[Tensor] = field(default_factory=list)
+
+    def fingerprint(self) -> str:
+        """The calls, their lines and all their arguments but the values of tensors."""
+        numbers = {value: i for i, value in enumerate(self.inputs + self.values)}
+
+        def number(value: Traced) -> complex:
+            # Imaginary, so as to differ from an integer argument.
+            return 1j * numbers.setdefault(value, len(numbers))
+
+        calls = [
+            (v.call.name, v.call.location.line, v.call.args, v.call.kwargs)
+            for v in self.values
+            if v.call
+        ]
+        guards = [guard[:2] for guard in self.guards]
+        files = {v.call.location.file for v in self.values if v.call}
+        return repr((sorted(files), substitute((calls, guards, self.results), Traced, number)))
 
 
 _SEQUENCES = (tuple, list)
@@ -137,11 +156,12 @@ def first_difference(first: Trace, second: Trace) -> str | None:
             return not (a or b) or same(list(a.items()), list(b.items()))
         if isinstance(a, slice):
             return same((a.start, a.stop, a.step), (b.start, b.stop, b.step))
-        equal = a is b or a == b
+        equal: Any = a is b or a == b
         return bool(equal.all() if hasattr(equal, "all") else equal or (a != a and b != b))
 
     for a, b in zip(first.values, second.values, strict=False):
-        assert a.call is not None and b.call is not None
+        assert a.call is not None
+        assert b.call is not None
         alike = (a.shape, a.dtype, a.call.name) == (b.shape, b.dtype, b.call.name)
         if not (alike and same(a.call.args, b.call.args) and same(a.call.kwargs, b.call.kwargs)):
             return str(a.call)

@@ -26,7 +26,6 @@ _LEAVES = (
     complex,
     str,
     bytes,
-    Tensor,
     types.ModuleType,
     torch.dtype,
     torch.device,
@@ -48,26 +47,34 @@ def has_global_hooks() -> bool:
 
 
 class Watch:
-    """Raises NotFusableError at once for hooks and TorchScript, which a probe would not see."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self) -> None:
         # Each puts one thing back, and returns its name if it had changed.
         self._restorers: list[Callable[[], str | None]] = []
         self._seen: dict[int, object] = {}
+        # The ids of what the watched containers hold.
+        self._held: set[int] = set()
         self._names = set(_ENTRY_POINTS)
         self._objects: list[Any] = []
-        if has_global_hooks():
-            raise NotFusableError("runs under a global module hook", "Remove the hook.")
+        self._tried: dict[int, set[str]] = collections.defaultdict(set)
         self._generator("Python's random generator", random.getstate, random.setstate)
         self._generator("NumPy's random generator", np.random.get_state, np.random.set_state)
+
+    def add(self, function: Callable[..., Any]) -> None:
+        """Raises NotFusableError for hooks and TorchScript, which a probe would not see."""
+        if has_global_hooks():
+            raise NotFusableError("runs under a global module hook", "Remove the hook.")
         self._visit(function, "itself")
         # Any object may be passed to any function, so every name is tried on every object.
-        tried: dict[int, set[str]] = collections.defaultdict(set)
+        tried = self._tried
         while any(len(tried[id(item)]) < len(self._names) for item in self._objects):
             for item in self._objects:
                 if names := self._names - tried[id(item)]:
                     tried[id(item)] |= names
                     self._follow(item, names)
+
+    def saw(self, tensors: list[Tensor]) -> bool:
+        """Whether all of these were there before any probe."""
+        return all(id(tensor) in self._held or id(tensor) in self._seen for tensor in tensors)
 
     def restore(self) -> str | None:
         """Puts everything back, and names the first thing that had changed."""
@@ -78,6 +85,8 @@ class Watch:
         if isinstance(item, _LEAVES) or id(item) in self._seen:
             return
         self._seen[id(item)] = item
+        if isinstance(item, Tensor):
+            return
         if isinstance(
             item, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch._C.ScriptMethod
         ):
@@ -208,18 +217,20 @@ class Watch:
         if isinstance(container, tuple):
             return
         is_dict = isinstance(container, dict)
-        before = dict(container) if is_dict else list(container)
+        before: Any = dict(container) if is_dict else list(container)
+
+        identities = list(map(id, container.values() if is_dict else container))
+        self._held.update(identities)
 
         def restore() -> str | None:
-            parts, old = (container.values(), before.values()) if is_dict else (container, before)  # type: ignore[union-attr]
-            if len(parts) == len(old) and list(map(id, parts)) == list(map(id, old)):
+            if list(map(id, container.values() if is_dict else container)) == identities:
                 return None
             name = label or next(
                 (
                     key
                     for key in (*container, *before)
                     if container.get(key, _MISSING) is not before.get(key, _MISSING)
-                ),  # type: ignore[union-attr]
+                ),
                 "an attribute",
             )
             if is_dict:

@@ -1,5 +1,6 @@
 """What the paper's models share: the drift network gamma, the time code and the solve."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -80,7 +81,7 @@ class ControlledSDE(nn.Module):
 
     def _layers(self, inputs: int, hidden_layers: int) -> nn.ModuleList:
         widths = [inputs, *[self.inner_channels] * hidden_layers, self.hidden_channels]
-        return nn.ModuleList(nn.Linear(a, b) for a, b in zip(widths, widths[1:], strict=False))
+        return nn.ModuleList(nn.Linear(a, b) for a, b in itertools.pairwise(widths))
 
     def _network(self, layers: nn.ModuleList, inputs: Sequence[Rows]) -> Rows:
         activation = getattr(torch, self.activation, None) or getattr(
@@ -211,7 +212,8 @@ class ControlledSDE(nn.Module):
         weight = next(self.initial.parameters(), tensor)
         if tensor.device != weight.device:
             raise ValueError(
-                f"{name} is on {tensor.device} but the model is on {weight.device}. Move one with .to()."
+                f"{name} is on {tensor.device} but the model is on {weight.device}. "
+                "Move one with .to()."
             )
         if working_dtype(tensor.dtype) != working_dtype(weight.dtype):
             raise TypeError(
@@ -226,7 +228,8 @@ class ControlledSDE(nn.Module):
         self._check_matches("y0", y0)
         if y0.shape[1] != self.hidden_channels:
             raise ValueError(
-                f"y0 has {y0.shape[1]} channels but the model has {self.hidden_channels} hidden channels."
+                f"y0 has {y0.shape[1]} channels but the model has "
+                f"{self.hidden_channels} hidden channels."
             )
         view = self._with_path(path)
         inputs, layout = [], []
@@ -236,7 +239,7 @@ class ControlledSDE(nn.Module):
                 inputs += tensors
                 layout.append(len(tensors))
             layout.append(0)
-        inputs += self._parameters.values()  # type: ignore[arg-type]
+        inputs += self._parameters.values()
         knots: Hashable = True
         if self.control:
             coeffs, times = view._control_path()

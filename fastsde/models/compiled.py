@@ -14,7 +14,7 @@ from fastsde import models
 from fastsde.models.control import ControlPath
 from fastsde.solver.equation import Equation
 
-Layers = list[list[Tensor | None]]
+Layers = list[list[Tensor]]
 
 
 @torch.compiler.allow_in_graph
@@ -32,7 +32,7 @@ def solve(
     path = ControlPath.checked(coeffs, times, attributes["input_channels"])
     vars(model).update(attributes, _path=path)
     for name, layers in stacks.items():
-        vars(model)[name] = [functools.partial(_linear, *layer) for layer in layers]
+        vars(model)[name] = [functools.partial(_linear, weight, bias) for weight, bias in layers]
     equation = Equation(
         model, model._functions(), model.noise_type, model.sde_type, takes_symbols=True
     )

@@ -19,15 +19,18 @@ class ControlPath(NamedTuple):
     def checked(coeffs: Any, times: Any, channels: int) -> "ControlPath":
         if not isinstance(coeffs, Tensor) or not coeffs.is_floating_point():
             raise TypeError(
-                f"coeffs must be a floating-point tensor, not {getattr(coeffs, 'dtype', type(coeffs))}."
+                "coeffs must be a floating-point tensor, "
+                f"not {getattr(coeffs, 'dtype', type(coeffs))}."
             )
         times = grid.as_times(times, coeffs, "times")
         if times.shape[0] < 2:
             raise ValueError("times must hold at least two points.")
         if coeffs.dim() != 3 or coeffs.shape[1:] != (times.shape[0] - 1, 4 * channels):
             raise ValueError(
-                f"coeffs has shape {tuple(coeffs.shape)}, but cubic coefficients for {times.shape[0]} times and "
-                f"{channels} input channels have shape (batch, {times.shape[0] - 1}, {4 * channels}). Make them "
+                f"coeffs has shape {tuple(coeffs.shape)}, "
+                f"but cubic coefficients for {times.shape[0]} times and "
+                f"{channels} input channels have shape (batch, {times.shape[0] - 1}, "
+                f"{4 * channels}). Make them "
                 "with torchcde.hermite_cubic_coefficients_with_backward_differences(x, times)."
             )
         grid.check_increasing(times, "times")

@@ -28,7 +28,7 @@ class StableSDE(ControlledSDE):
             affine_sigma: Whether sigma(t) has one Linear layer rather than two.
             activation: relu, tanh, sigmoid, silu, gelu, elu or softplus.
             inner_channels: Width inside the networks. By default, hidden_channels.
-            frequencies: The time code holds the sine and cosine of t, 2t, ..., 2^(frequencies - 1) t.
+            frequencies: How many of t, 2t, 4t, ... the time code holds the sine and cosine of.
         """
         super().__init__(
             input_channels,

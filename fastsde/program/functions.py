@@ -107,7 +107,8 @@ def _not(x: Operand) -> Operand:
     return x.equals(0)
 
 
-_SAME_NAME = "mul maximum minimum where detach neg abs sign sqrt exp expm1 log log1p sin cos erf tanh sigmoid"
+_SAME_NAME = """mul maximum minimum where detach neg abs sign sqrt exp expm1 log log1p sin cos erf
+    tanh sigmoid"""
 
 ELEMENTWISE: dict[str, Callable[..., Operand]] = {
     **{name: _primitive(name) for name in _SAME_NAME.split()},

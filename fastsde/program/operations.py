@@ -58,7 +58,8 @@ STRUCTURAL: dict[str, str] = {
     "state": "[;;] a value carried from step to step; node i is state i",
     "constant": "[;; repr of a float] that number in every column",
     "load": "[; table; per_step, per_row] table[step, row]",
-    "lookup": "[; index, basis, *data;] sum over j of basis[step, 0, j] * data[j][index[step], row]",
+    "lookup": "[; index, basis, *data;] sum over j of basis[step, 0, j] * data[j][index[step], "
+    "row]",
     "normal": "[;; stream] standard normal draws",
     "uniform": "[;; stream] draws from [0, 1)",
     "matmul": "[x; weight; transposed] x @ weight.T, or x @ weight if transposed",

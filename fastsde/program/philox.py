@@ -44,7 +44,7 @@ def draw(
     if op == "uniform":
         columns = [_uniform(word, dtype) for word in words]
     else:
-        columns = [*_box_muller(*words[:2], dtype), *_box_muller(*words[2:], dtype)]
+        columns = [*_box_muller(words[0], words[1], dtype), *_box_muller(words[2], words[3], dtype)]
     return torch.stack(columns, -1).flatten(-2)[..., :width]
 
 

@@ -247,7 +247,7 @@ class Joined(Symbol):
 
 
 class Affine(Symbol):
-    """Matrix products plus offsets, kept apart so that a following linear layer can be folded in."""
+    """Matrix products plus offsets, kept apart so that a next linear layer can be folded in."""
 
     def __init__(self, products: list[tuple[Symbol, Tensor]], offsets: list[Symbol]) -> None:
         super().__init__(products[0][0].tracer, products[0][1].shape[0])

@@ -1,4 +1,4 @@
-"""Euler for the drift, Heun for the noise. Stratonovich; strong order 1, or 1/2 for general noise."""
+"""Euler's drift with Heun's noise. Stratonovich; strong order 1, or 1/2 for general noise."""
 
 from fastsde.schemes.base import Field, Rows, Step
 

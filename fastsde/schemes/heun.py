@@ -1,4 +1,4 @@
-"""Heun's trapezoidal predictor-corrector. Stratonovich; strong order 1, or 1/2 for general noise."""
+"""Heun's predictor-corrector. Stratonovich; strong order 1, or 1/2 for general noise."""
 
 from fastsde.schemes.base import Field, Rows, Step
 

@@ -46,7 +46,8 @@ def solve(problem: Problem, backend: str) -> tuple[Tensor, list[Tensor]]:
 def refuse_if_named(backend: str, reason: str, cause: BaseException | None = None) -> None:
     if backend in registry.FUSED:
         raise NotFusableError(
-            f"backend={backend!r} cannot run this solve: {reason}. backend='auto' would solve it unfused."
+            f"backend={backend!r} cannot run this solve: {reason}. "
+            "backend='auto' would solve it unfused."
         ) from cause
 
 

@@ -45,7 +45,7 @@ class Explanation:
 
 
 def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **kwargs: Any) -> Explanation:
-    """Takes sdeint's arguments. It solves nothing, and leaves the SDE and all generators as they were."""
+    """Takes sdeint's arguments. It solves nothing, and changes neither the SDE nor a generator."""
     call = Call.bind(sde, y0, ts, *args, **kwargs)
     if reason := call.reason_for_torchsde():
         return Explanation(

@@ -62,13 +62,16 @@ def as_times(ts: Any, y0: Tensor, name: str = "ts") -> Tensor:
     if not isinstance(ts, Tensor):
         if not isinstance(ts, list | tuple) or not all(isinstance(t, int | float) for t in ts):
             raise ValueError(
-                f"{name} must be a 1-D tensor, or a list or tuple of numbers, not {type(ts).__name__}."
+                f"{name} must be a 1-D tensor, or a list or tuple of numbers, "
+                f"not {type(ts).__name__}."
             )
         ts = torch.tensor(ts, dtype=torch.promote_types(y0.real.dtype, torch.float32))
     if ts.dim() > 1:
         raise ValueError(
-            f"{name} has shape {tuple(ts.shape)}, but times are shared by the whole batch and must be 1-D. "
-            "Use the union of all series' times, with NaN in the data where a series has no observation."
+            f"{name} has shape {tuple(ts.shape)}, "
+            "but times are shared by the whole batch and must be 1-D. "
+            "Use the union of all series' times, "
+            "with NaN in the data where a series has no observation."
         )
     if ts.dim() == 0 or ts.shape[0] == 0:
         raise ValueError(f"{name} must be 1-D and hold at least the starting time.")
@@ -97,8 +100,10 @@ def check_increasing(ts: Tensor, name: str = "ts") -> None:
     if falls.any():
         i = falls.argmax()
         raise ValueError(
-            f"{name} must be strictly increasing, but {name}[{i}] = {values[i]} is followed by {values[i + 1]}. "
-            "To solve backwards, negate time: pass -ts, with drift -f(-t, y) and diffusion g(-t, y)."
+            f"{name} must be strictly increasing, "
+            f"but {name}[{i}] = {values[i]} is followed by {values[i + 1]}. "
+            "To solve backwards, negate time: pass -ts, with drift -f(-t, "
+            "y) and diffusion g(-t, y)."
         )
     if remembered:
         _checked[id(ts)] = ts._version

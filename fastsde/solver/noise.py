@@ -1,5 +1,6 @@
 """Brownian increments: ours, drawn by the kernel, or those of the caller's Brownian motion."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from fastsde.schemes.base import Rows
 
 
 def from_normals(first: Rows, second: Rows, dt: Tensor) -> tuple[Rows, Rows]:
-    """dW, and dU if there is a second draw: dU / dt - dW / 2 is N(0, dt / 12), independent of dW."""
+    """dW, and from a second draw dU: dU / dt - dW / 2 is N(0, dt / 12), independent of dW."""
     dW = first * dt.sqrt()
     return dW, None if second is None else (0.5 * dW + second * (dt / 12).sqrt()) * dt
 
@@ -26,7 +27,7 @@ def query(bm: Any, t0: Tensor, t1: Tensor, needs_dU: bool) -> tuple[Tensor, ...]
 
 def tabulated(tracer: Tracer, bm: Any, times: Tensor, needs_dU: bool) -> list[Rows]:
     points = times.cpu().unbind()
-    increments = [query(bm, t0, t1, needs_dU) for t0, t1 in zip(points, points[1:], strict=False)]
+    increments = [query(bm, t0, t1, needs_dU) for t0, t1 in itertools.pairwise(points)]
     return [
         tracer.table(torch.stack(kind), per_step=True, per_row=True)
         for kind in zip(*increments, strict=True)

@@ -25,7 +25,7 @@ def split(grid: Grid) -> list[Grid]:
 def chain(
     pieces: Sequence[Piece], states: Sequence[Tensor], recompute: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    parts = []
+    parts: list[Tensor] = []
     for piece in pieces:
         run = _Recomputed(piece) if recompute and torch.is_grad_enabled() else piece
         trajectory, states = run(states)
@@ -102,8 +102,10 @@ class _Recomputed:
             final = self._piece(self._states)[1][0].detach()
         if len(saved) != len(self._slots) or not _same_up_to_rounding(final, self._final):
             raise RuntimeError(
-                "sdeint_adjoint solved part of the SDE again for the backward pass, and got another result. "
-                "Leave the SDE's parameters, context and control path as they are until backward, or use sdeint."
+                "sdeint_adjoint solved part of the SDE again for the backward pass, "
+                "and got another result. "
+                "Leave the SDE's parameters, "
+                "context and control path as they are until backward, or use sdeint."
             )
         for reference, tensor in zip(self._slots, saved, strict=True):
             if slot := reference():

@@ -72,7 +72,8 @@ def check_initial_state(y0: Any) -> Tensor:
         raise ValueError(f"y0 must be a tensor, not {type(y0).__name__}.")
     if y0.dim() != 2 or y0.shape[1] == 0:
         raise ValueError(
-            f"y0 must have shape (batch, channels) with at least one channel, not {tuple(y0.shape)}."
+            "y0 must have shape (batch, channels) with at least one channel, "
+            f"not {tuple(y0.shape)}."
         )
     if not (y0.is_floating_point() or y0.is_complex()):
         raise TypeError(f"y0 must be floating point, not {y0.dtype}. Pass y0.float().")
@@ -118,7 +119,8 @@ def choose_scheme(
         )
     if known[method].needs_dU and bm is not None and bm.levy_area_approximation == "none":
         raise ValueError(
-            f"method={method!r} needs a Brownian motion made with levy_area_approximation='space-time'."
+            f"method={method!r} needs a Brownian motion made with "
+            "levy_area_approximation='space-time'."
         )
     if method == "milstein" and options and options.get("grad_free"):
         return DERIVATIVE_FREE_MILSTEIN

@@ -56,6 +56,6 @@ sanitize: install
 	$(CONFIGURE) -B build/sanitize -DFASTSDE_SANITIZE=ON -DFASTSDE_CUDA=OFF > /dev/null
 	$(BIN)/cmake --build build/sanitize --target _cpu --parallel 2
 	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
-		$(BIN)/pytest -q --capture=sys -m engine --engine build/sanitize
+		$(BIN)/pytest -q --capture=sys tests -m engine --engine=build/sanitize
 
 include tests/cuda.mk tests/triton.mk

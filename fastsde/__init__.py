@@ -1,5 +1,6 @@
 """Fused kernels for neural SDEs. Only the names in `__all__` are public."""
 
+import sys
 from importlib.metadata import version
 
 from torchsde import (
@@ -21,6 +22,9 @@ from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
 from fastsde.solver.explain import explain
 from fastsde.solver.patch import patch
 from fastsde.solver.sdeint import sdeint, sdeint_adjoint
+
+# So that `from fastsde.settings import ...` works as it does for torchsde.
+sys.modules.update({"fastsde.settings": settings, "fastsde.types": types})
 
 __version__ = version("fastsde")
 

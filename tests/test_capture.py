@@ -10,6 +10,7 @@ import torchcde
 from torch import nn
 
 import fastsde
+from fastsde.capture import timeline
 from fastsde.program.functions import ELEMENTWISE
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, random_path, run_program, values_and_gradients
@@ -46,6 +47,14 @@ def time_features_assigned(s, t, y):
     features = y.new_zeros(SIZE)
     features[1] = t.sin()
     return s.layer(features) * y
+
+
+def updates_in_place(s, t, y):
+    out = y.sin() + 0
+    out[:, 0] += y[:, 1] * t
+    out[:, 2:].mul_(2)
+    out[out < 0] = 0
+    return out
 
 
 def lorenz(s, t, y):
@@ -105,6 +114,19 @@ DRIFTS = {
     "detach": lambda s, t, y: y.detach().sin() * y + y.data.cos() * s.vector.detach(),
     "in place": in_place,
     "assignment": assignment,
+    "updates in place": updates_in_place,
+    "in place by a truthy flag": lambda s, t, y: nn.ReLU(1)(s.layer(y)),
+    "where by keyword": lambda s, t, y: (
+        y.where(y > 0, other=0.1 * y) + torch.where(condition=y > 1, input=y, other=-y)
+    ),
+    "Python flags in masks": lambda s, t, y: y * ((y > 0) & True) + (+y) * (False | (y > 1)),
+    "circular padding": lambda s, t, y: F.pad(y[:, 1:3], (1, 1), mode="circular", value=0),
+    "einsum as a layer": lambda s, t, y: torch.einsum(
+        "bij,kil->bkjl", y.view(-1, 2, 2), s.matrix.view(4, 2, 2)
+    ).sum((2, 3)),
+    "knots of another dtype": lambda s, t, y: (
+        s.context[(torch.tensor([0, 0.3, 0.6, 0.9]) <= t).sum()] - y
+    ),
     "constant written after use": constant_written_after_use,
     "constant": lambda s, t, y: s.vector.repeat(len(y), 1),
     "identity": lambda s, t, y: y,
@@ -204,7 +226,7 @@ def test_splines_are_evaluated_in_the_kernel(kind, use):
     sde = Custom(lambda s, t, y: s.layer(getattr(spline(coeffs, times), use)(t)) * y.cos())
     assert_equals_torchsde(sde, inputs=[coeffs], backend="cpu")
     report = str(fastsde.explain(sde, initial_state(), [0.0, 1.0], method="euler", dt=0.1))
-    assert report.count("lookup(") == 1
+    assert report.count("lookup(") == 1 + ((kind, use) == ("linear", "evaluate"))
     assert "for each step, for each row" not in report
 
 
@@ -248,7 +270,7 @@ def test_times_wider_than_the_state():
         return fastsde.sdeint(sde, y0, ts, method="euler", dt=0.1, seed=0, backend=backend)
 
     expected = solve("cpu")
-    sde.register_forward_hook(lambda *args: None)
+    sde.diffusion = lambda s, t, y: 0.3 * y.sin() + 0 * float(t)
     assert_matches(expected, solve("torch"))
 
 
@@ -282,3 +304,44 @@ def test_dropout_has_the_gradient_of_its_own_mask(memory, method):
         initial_state(),
         fast_mode=True,
     )
+
+
+def test_a_shared_matrix_is_a_layer_however_it_is_spelt():
+    for name in ("einsum with weights", "shared matrix times columns"):
+        assert "matmul(" in str(fastsde.explain(Custom(DRIFTS[name]), initial_state(), [0, 1]))
+
+
+def test_a_difference_of_large_neighbours_keeps_its_digits():
+    stored = 1000 + torch.randn(5, SIZE, SIZE) / 100
+
+    def slope(s, t, y):
+        i = (3 * t).long().clamp(0, 3)
+        return (stored[i + 1] - stored[i]) / 0.003
+
+    sde = Custom(slope, lambda s, t, y: 0 * y).float()
+    assert_equals_torchsde(sde, initial_state(dtype=torch.float32), backend="cpu")
+
+
+def test_a_denormal_guard_still_guards():
+    sde = Custom(lambda s, t, y: torch.log(y.relu() + 1e-38) / 100).float()
+    assert (
+        fastsde.sdeint(sde, -torch.ones(SIZE, SIZE), [0, 1], method="euler", dt=0.5)
+        .isfinite()
+        .all()
+    )
+
+
+def test_a_parameter_that_is_only_compared_gets_no_gradient():
+    sde = Custom(lambda s, t, y: y * (y > s.vector))
+    fastsde.sdeint(sde, initial_state(), [0, 1], dt=0.5).sum().backward()
+    assert sde.vector.grad is None
+
+
+def test_large_intermediates_are_computed_in_chunks(monkeypatch):
+    monkeypatch.setattr(timeline, "_NUMBERS_AT_ONCE", 200)
+    monkeypatch.setattr(timeline, "_SMALL", 1)
+
+    def smoothed(s, t, y):
+        return (torch.softmax(-50 * (s.knots - t) ** 2, 0)[:, None, None] * s.context).sum(0) - y
+
+    assert_equals_torchsde(Custom(smoothed), backend="cpu")

@@ -1,9 +1,11 @@
 """Code on which a naive recorder is silently wrong. Each must still equal torchsde, and say why."""
 
 import functools
+import itertools
 import math
 import random
 import re
+import types
 import warnings
 
 import numpy as np
@@ -14,6 +16,7 @@ import torchsde
 from torch import nn
 
 import fastsde
+from fastsde.capture.watch import Watch
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, brownian
 
@@ -61,7 +64,7 @@ def potential(s, t, y):
 
 def write_through_a_view(s, t, y):
     h = y.clone()
-    h[:, :2].mul_(3)
+    h.view(-1, 2, 2).mul_(3)
     return h.sin()
 
 
@@ -113,13 +116,27 @@ TRAPS = {
     "tensor hook": (tensor_hook, "autograd"),
     "potential": (potential, "uses autograd"),
     "TorchScript": (lambda s, t, y: scripted(y), "TorchScript"),
-    "hidden TorchScript": (hidden_from_names(scripted), "changes between calls"),
+    "hidden TorchScript": (hidden_from_names(scripted), "a new tensor or number"),
     "write through a view": (write_through_a_view, "through a view"),
     "shape by mask of t": (lambda s, t, y: y * s.knots[s.knots <= t].sum(), "getitem"),
     "shape by slice of t": (lambda s, t, y: y * s.knots[: (4 * t).long() + 1].sum(), "getitem"),
     "length alone": (
         lambda s, t, y: y * len(s.knots[(s.knots[1] - t).abs() < 0.1 + 0 * s.knots]),
         "all steps at once",
+    ),
+    "index by t and a list": (
+        lambda s, t, y: s.context[(3 * t).long(), :, [1, 0, 3, 2]] - y,
+        "by t and by a list",
+    ),
+    "long chain": (
+        lambda s, t, y: sum(t.expand(len(y), 1) / k for k in range(1, 400)) - y,
+        "too long",
+    ),
+    "empty context": (
+        lambda s, t, y: (
+            y + F.linear(s.context[0, :, :0], s.matrix[:, :0]) + y[:, :0].sum(1, keepdim=True)
+        ),
+        "columns",
     ),
     "mean of rows": (lambda s, t, y: y - y.mean(0), "mixes batch rows"),
     "mean of all": (lambda s, t, y: y - y.mean(), "mixes batch rows"),
@@ -195,6 +212,14 @@ def counts_globally(s, t, y):
     return y.sin()
 
 
+CONFIG = types.ModuleType("config")
+
+
+def counts_in_a_module(s, t, y):
+    CONFIG.calls += 1
+    return y.sin()
+
+
 EFFECTS = {
     "attribute": counts_calls,
     "list": appends,
@@ -203,6 +228,8 @@ EFFECTS = {
     "stored tensor": keeps_state,
     "class attribute": counts_on_class,
     "global": counts_globally,
+    "iterator": lambda s, t, y: y * next(s.counter) / 9,
+    "module variable": counts_in_a_module,
     "batch norm": lambda s, t, y: s.batch_norm(y),
     "Python's random": lambda s, t, y: y * (random.random() < 0.9),
     "NumPy's random": lambda s, t, y: y * (np.random.rand() < 0.9),
@@ -217,11 +244,12 @@ EFFECTS = {
 
 def fresh_sde(drift):
     global CALLS
-    CALLS = 0
+    CALLS = CONFIG.calls = 0
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
     sde = type("Counted", (Custom,), {"total": 0})(drift)
     sde.calls, sde.log, sde.generator = 0, [], np.random.default_rng(0)
+    sde.counter = itertools.count()
     sde.batch_norm = nn.BatchNorm1d(SIZE).double()
     return sde, initial_state().detach()
 
@@ -229,7 +257,17 @@ def fresh_sde(drift):
 def everything_observable(sde):
     tensors = [tensor.tolist() for tensor in sde.state_dict().values()]
     draws = (random.random(), np.random.rand(), torch.rand(()).item(), sde.generator.random())
-    return sde.calls, sde.log, sde.total, CALLS, hasattr(sde, "last"), tensors, draws
+    return (
+        sde.calls,
+        sde.log,
+        sde.total,
+        CALLS,
+        CONFIG.calls,
+        next(sde.counter),
+        hasattr(sde, "last"),
+        tensors,
+        draws,
+    )
 
 
 @pytest.mark.parametrize("drift", named(EFFECTS))
@@ -271,8 +309,9 @@ def test_module_hooks(register):
 
 
 def test_a_hook_on_a_layer_that_f_never_calls_does_not_matter():
-    sde = Custom(lambda s, t, y: s.layer(y))
-    HOOKS["forward"](sde.wide)
+    sde = type("Decoding", (Custom,), {})(lambda s, t, y: s.layer(y))
+    type(sde).forward = lambda self, x: self.wide(x)
+    HOOKS["forward"](sde.wide), HOOKS["forward"](sde)
     assert_equals_torchsde(sde, backend="cpu")
 
 
@@ -307,3 +346,32 @@ def test_code_that_fused_before_is_not_trusted_with_a_tensor_made_out_of_sight()
         assert not assert_equals_torchsde(sde)
     source["make"] = functools.partial(hidden_from_names(scripted), None, None)
     assert assert_equals_torchsde(sde)
+
+
+@pytest.mark.parametrize("g", [under_no_grad, lambda s, t, y: RoundThrough.apply(y)])
+def test_milstein_respects_autograd_in_g_even_in_inference(g):
+    sde, y0 = Custom(lambda s, t, y: -y, g), initial_state()
+    arguments = (sde, y0, [0, 1], brownian(y0), "milstein", 0.2)
+    with torch.no_grad(), pytest.warns(fastsde.FallbackWarning):
+        assert_matches(fastsde.sdeint(*arguments), torchsde.sdeint(*arguments))
+
+
+def test_generators_that_f_cannot_reach_are_not_rewound():
+    watch = Watch()
+    watch.add(Custom(lambda s, t, y: -y).f)
+    state = random.getstate()
+    random.random()  # As another thread might, during a probe.
+    assert watch.restore() is None
+    assert random.getstate() != state
+
+
+def test_unusual_class_members_are_left_alone():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    class Unusual(Custom):
+        settings = Settings(rate=2.0)
+        scaled = functools.partialmethod(lambda self, rate, y: rate * y, 0.5)
+
+    assert not assert_equals_torchsde(Unusual(lambda s, t, y: -s.settings.rate * s.scaled(y)))
+    assert isinstance(vars(Unusual)["scaled"], functools.partialmethod)

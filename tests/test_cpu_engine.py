@@ -103,3 +103,13 @@ print([name for name in ("sktime", "matplotlib", "triton") if name in sys.module
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert result.stdout.split() == ["1", "[]"]
+
+
+@pytest.mark.engine
+def test_an_array_too_small_for_the_program_is_refused():
+    with pytest.raises(ValueError, match="does not have the shape"):
+        run_program(
+            "cpu",
+            lambda tracer, y: y + tracer.table(torch.ones(2, 4), per_row=True),
+            [torch.ones(3, 4)],
+        )

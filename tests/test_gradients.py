@@ -3,16 +3,25 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torchsde
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrizations
 
 import fastsde
 from fastsde import GSDE
 from tests.sdes import SIZE, Custom, Neural, assert_equals_torchsde, initial_state, named
-from tests.support import assert_matches, assert_same_solve, brownian, force_replay, model_with_path
+from tests.support import (
+    assert_matches,
+    assert_same_solve,
+    brownian,
+    force_replay,
+    model_with_path,
+    values_and_gradients,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastsde.FallbackWarning")
 
@@ -71,9 +80,47 @@ def test_the_adjoint_refuses_an_sde_that_changed_before_backward():
     sde = Custom(DRIFTS["step by step"])
     sde.encoded = torch.ones(SIZE)
     ys = fastsde.sdeint_adjoint(sde, initial_state(), [0, 1], dt=0.1)
-    sde.encoded = torch.zeros(SIZE)
+    sde.encoded.zero_()
     with pytest.raises(RuntimeError, match="got another result"):
         ys.sum().backward()
+
+
+def with_spectral_norm(sde):
+    parametrizations.spectral_norm(sde.layer)
+    sde.drift = lambda s, t, y: s.layer(y).tanh()
+
+
+def with_batch_norm(sde):
+    sde.norm = torch.nn.BatchNorm1d(SIZE).double()
+    sde.drift = lambda s, t, y: s.norm(s.layer(y))
+
+
+STATEFUL = {
+    "spectral norm": with_spectral_norm,
+    "batch norm": with_batch_norm,
+    "NumPy's random": lambda sde: setattr(
+        sde, "drift", lambda s, t, y: s.layer(y) * np.random.rand()
+    ),
+    "torch.func": lambda sde: setattr(
+        sde, "drift", lambda s, t, y: -torch.func.grad(lambda x: s.layer(x).sin().sum())(y)
+    ),
+    "context replaced": lambda sde: None,
+}
+
+
+@pytest.mark.parametrize("prepare", named(STATEFUL))
+def test_the_adjoint_of_an_sde_with_state(prepare):
+    outcomes = []
+    for solve in (fastsde.sdeint_adjoint, fastsde.sdeint):
+        torch.manual_seed(0), np.random.seed(0)
+        sde, y0 = Custom(DRIFTS["step by step"]), initial_state()
+        sde.encoded = torch.ones(SIZE)
+        prepare(sde)
+        ys = solve(sde, y0, [0, 1], method="euler", dt=0.1)
+        sde.encoded = torch.zeros(SIZE)
+        results = values_and_gradients(ys, [y0, *sde.parameters()])
+        outcomes.append([*results, *sde.buffers(), sde.encoded, torch.tensor(np.random.rand())])
+    torch.testing.assert_close(*outcomes, rtol=1e-12, atol=1e-12)
 
 
 def live_bytes():

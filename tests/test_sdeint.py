@@ -1,5 +1,6 @@
 """sdeint's contract: the grid, the noise, bad input and what is handed to torchsde."""
 
+import importlib
 import inspect
 import math
 import warnings
@@ -42,7 +43,7 @@ def test_all_of_torchsdes_names_are_here():
         n for n, value in vars(torchsde).items() if n[0] != "_" and not inspect.ismodule(value)
     ]
     assert set(names) <= set(fastsde.__all__)
-    assert fastsde.settings.METHODS.srk == "srk"
+    assert importlib.import_module("fastsde.settings").METHODS.srk == "srk"
 
 
 @given(
@@ -155,6 +156,24 @@ def test_a_complex_state_runs_unfused():
 def test_any_brownian_object(brownian_motion):
     y0 = initial_state()
     assert_equals_torchsde(decay(), y0, bm=brownian_motion(y0.detach()), backend="cpu")
+
+
+class OnePath:
+    """The least that torchsde asks of a Brownian motion."""
+
+    shape, levy_area_approximation = (SIZE, SIZE), "none"
+
+    def __init__(self, *returned):
+        self.increment = torch.randn(returned).double()
+
+    def __call__(self, t0, t1):
+        return self.increment * t1
+
+
+def test_increments_broadcast_or_are_refused():
+    assert_equals_torchsde(decay(), bm=OnePath(SIZE), backend="cpu")
+    with pytest.raises(ValueError, match=r"increments of shape \(2, 4\)"):
+        fastsde.sdeint(decay(), initial_state(), [0, 1], OnePath(2, SIZE), "euler", 0.5)
 
 
 def test_one_time_and_no_rows():

@@ -80,10 +80,19 @@ class Arena {
     std::vector<int64_t> gaps_;
 };
 
-void check_lookup(const Task& task, const int32_t* arrays, int32_t count) {
+void require_extent(const Operand& array, int64_t steps, int64_t rows, int64_t columns) {
+    if (array.steps < steps || array.rows != rows || array.columns != columns) {
+        throw std::invalid_argument("An array does not have the shape that the program reads.");
+    }
+}
+
+void check_lookup(const Task& task, const int32_t* arrays, int32_t count, int32_t width) {
+    require_extent(task.operands[arrays[0]], 1, 1, task.steps);
+    require_extent(task.operands[arrays[1]], task.steps, 1, count - 2);
     const auto* index = static_cast<const int64_t*>(task.operands[arrays[0]].values.data);
     const auto [lowest, highest] = std::minmax_element(index, index + task.steps);
     for (int32_t term = 2; term < count; ++term) {
+        require_extent(task.operands[arrays[term]], 1, task.batch, width);
         if (*lowest < 0 || *highest >= task.operands[arrays[term]].steps) {
             throw std::out_of_range("A lookup's index is outside its data.");
         }
@@ -100,8 +109,13 @@ void reserve_for(const Code& code, const Kernel& kernel, const Task& task, Arena
         Operand& operand = task.operands[arrays[0]];
         const bool has_partial_sum = operand.partial_sum != kNowhere;
         if (instruction.op == Op::lookup) {
-            check_lookup(task, arrays, instruction.array_count);
+            check_lookup(task, arrays, instruction.array_count, instruction.width);
+        } else if (instruction.op == Op::load) {
+            require_extent(operand, detail[0] ? task.steps : 1, detail[1] ? task.batch : 1,
+                           instruction.width);
         } else if (instruction.op == Op::matmul && operand.packed[detail[0]] == kNowhere) {
+            const int32_t inputs = instruction.arg_widths[0], outputs = instruction.width;
+            require_extent(operand, 1, detail[0] ? inputs : outputs, detail[0] ? outputs : inputs);
             operand.packed[detail[0]] = shared.take(operand.rows * operand.columns);
         } else if (instruction.op == Op::weight_gradient && !has_partial_sum) {
             operand.partial_stride = round_up(operand.columns, kernel.lanes);
@@ -195,7 +209,8 @@ bool run(const Kernel& kernel, Task task, const Host& host) {
 
     std::atomic<bool> stopped{false};
     const auto run_share = [&](int share, bool is_caller) {
-        const FlushToZero mode(true);
+        // Whatever mode this thread was left in, so that values do not depend on who runs a tile.
+        const FlushToZero mode(false);
         Watch watch{host, stopped, is_caller};
         // Rounded up, so that the caller, who watches for interrupts, has the largest share.
         const auto first_tile = [&](int64_t s) { return (tiles * s + shares - 1) / shares; };

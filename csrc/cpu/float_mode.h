@@ -7,9 +7,9 @@
 #endif
 
 namespace fastsde::cpu {
+namespace {
 
 // Sets whether denormal results become zero on this thread, and restores the mode on leaving.
-// Gradients that fade over thousands of steps would otherwise run many times slower.
 class FlushToZero {
   public:
     explicit FlushToZero(bool flush) : saved_(read()) {
@@ -40,4 +40,5 @@ class FlushToZero {
     uint64_t saved_;
 };
 
+}  // namespace
 }  // namespace fastsde::cpu

@@ -1,4 +1,5 @@
 // The forward and backward loops. Compiled once for each instruction set, named by FASTSDE_ISA.
+#include "cpu/float_mode.h"
 #include "cpu/interpreter.h"
 
 namespace fastsde::cpu {
@@ -66,6 +67,8 @@ class Trip {
                 replay.checkpoint(number_ * segments_ + segment, true);
                 if (!run_forward(replay, segment)) return false;
             }
+            // Gradients that fade over thousands of steps would otherwise run many times slower.
+            const FlushToZero mode(true);
             for (int64_t step = end_of(segment) - 1; step >= segment * task_.segment; --step) {
                 const bool is_far = task_.keeps_tape && step > 0;
                 loop.advance(step, tape(segment, step), is_far ? tape(segment, step - 1) : nullptr);

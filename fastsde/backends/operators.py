@@ -174,7 +174,7 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        request, _ = _decode(ctx.text)
+        request, plan = _decode(ctx.text)
         if request.wanted is None:
             raise RuntimeError("This solve was planned without a backward pass.")
         memory, starts, weights, seed, *inputs = ctx.saved_tensors
@@ -196,7 +196,9 @@ class _Solve(torch.autograd.Function):
                 results = torch.ops.fastsde.solve_backward.default(
                     ctx.text, finals, arrays, *schedule, segment, trajectory, memory
                 )
-        by_array = dict(zip(request.wanted, results[ctx.count :], strict=True))
+        found = zip(request.wanted, results[ctx.count :], strict=True)
+        # None, not zeros, as from autograd: an optimiser's weight decay tells them apart.
+        by_array = {array: gradient for array, gradient in found if array in plan.reached}
         return (*[None] * 7, *results[: ctx.count], *map(by_array.get, range(len(arrays))))
 
 

@@ -8,9 +8,11 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fastsde.capture.lowering import MAX_WIDTH, RULES, Lowering
+from fastsde.capture.columns import MAX_WIDTH
+from fastsde.capture.lowering import RULES, Lowering
 from fastsde.capture.recorder import Recorder
 from fastsde.capture.timeline import BranchChanges, Timeline
 from fastsde.capture.trace import Location, Trace, first_difference
@@ -31,8 +33,14 @@ def _verdict(fingerprint: str) -> list[bool]:
 
 class Capture:
     def __init__(
-        self, functions: Mapping[str, Callable[..., Any]], y0: Tensor, check: Check
+        self,
+        functions: Mapping[str, Callable[..., Any]],
+        y0: Tensor,
+        check: Check,
+        differentiated: bool,
     ) -> None:
+        """`differentiated`: the scheme differentiates g, so autograd matters even in inference."""
+        self._differentiated = differentiated
         self._functions = functions
         self._y0 = y0.detach()
         self._check = check
@@ -68,7 +76,12 @@ class Capture:
         if id(trace) not in self._confirmed:
             self._confirm(name, trace, times, noise)
             self._confirmed.add(id(trace))
-        results = Lowering(trace, timeline, symbols).results()
+        try:
+            results = Lowering(trace, timeline, symbols).results()
+        except RecursionError:
+            raise NotFusableError(
+                f"{self._describe(name)} is too long a chain of operations"
+            ) from None
         return results[0] if len(results) == 1 else tuple(results)
 
     def _confirm(self, name: str, trace: Trace, times: Tensor, noise: list[Tensor]) -> None:
@@ -83,9 +96,9 @@ class Capture:
         second = self._record(name, [times[-1], 0.75 * self._y0, *noise])
         if difference := first_difference(trace, second):
             raise NotFusableError(
-                f"{difference} in {self._describe(name)} takes a value that changes between calls",
-                "Keep TorchScript, NumPy, "
-                "custom autograd functions and hidden state out of the SDE.",
+                f"{difference} in {self._describe(name)} takes a new tensor or number on each call",
+                "Make tensors with torch.tensor or outside the SDE, and keep TorchScript, NumPy "
+                "and hidden state out of it.",
             )
         if times.shape[0] > 1:
             verdict.append(True)
@@ -94,10 +107,13 @@ class Capture:
         function = self._functions[name]
         try:
             self._watch.add(function)
+            if self._watch.obstacle:
+                raise self._watch.obstacle
             try:
-                trace = Recorder(RULES).record(
-                    function, inputs, lambda result: self._check(name, result, self._y0)
-                )
+                with torch.set_grad_enabled(self._differentiated or torch.is_grad_enabled()):
+                    trace = Recorder(RULES).record(
+                        function, inputs, lambda result: self._check(name, result, self._y0)
+                    )
             finally:
                 changed = self._watch.restore()
                 if changed:

@@ -15,6 +15,7 @@ from torch import Tensor
 from fastsde.capture.trace import Call, Depends, Traced, leaves, substitute
 from fastsde.program.operations import Sources
 
+MAX_WIDTH = 1 << 16
 MIXES_ROWS = ("mixes batch rows", "Keep the batch as the first axis, and treat each row alone.")
 
 MOVES = frozenset(
@@ -134,6 +135,8 @@ def _width(item: Any, batch: int) -> int:
 
 
 def _padding(call: Call) -> Any:
+    if call.kwargs.get("mode", call.args[2] if len(call.args) > 2 else "constant") != "constant":
+        return None
     return call.kwargs.get("value", call.args[3] if len(call.args) > 3 else None)
 
 

@@ -4,36 +4,25 @@ A value's symbol holds one batch row of it, flattened. Values that depend on the
 a rule here. The rest use one where they can, so that what all rows share stays one row.
 """
 
-import functools
 import math
-import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastsde.capture import columns
-from fastsde.capture.columns import MIXES_ROWS, MOVES, is_per_row
+from fastsde.capture import columns, products
+from fastsde.capture.columns import MAX_WIDTH, MIXES_ROWS, MOVES, is_per_row
 from fastsde.capture.timeline import Timeline
 from fastsde.capture.trace import Call, Depends, Trace, Traced, substitute
 from fastsde.errors import NotFusableError
 from fastsde.program.functions import ELEMENTWISE
-from fastsde.program.symbols import Literal, Symbol, join, linear
+from fastsde.program.symbols import Literal, Symbol, join
 
-MAX_WIDTH = 1 << 16
-
+# In the order of their positions.
+_KEYWORDS = ("condition", "input", "other", "exponent")
 _KEEPS_BOOLEANS = ("mul", "where", "masked_fill", "detach", "maximum", "minimum")
 _MAKES_BOOLEANS = ("lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "isfinite", "logical_")
-_MATMULS = {
-    (2, 1): "bk,k->b",
-    (2, 2): "bk,km->bm",
-    (3, 1): "bnk,k->bn",
-    (3, 2): "bnk,km->bnm",
-    (2, 3): "nk,bkm->bnm",
-    (1, 3): "k,bkm->bm",
-    (3, 3): "bnk,bkm->bnm",
-}
 
 
 class Lowering:
@@ -42,7 +31,7 @@ class Lowering:
         self._timeline = timeline
         self._tracer = inputs[0].tracer
         state = trace.inputs[1]
-        self._batch, self._dtype, self._device = state.shape[0], state.dtype, state.device
+        self.batch, self._dtype, self._device = state.shape[0], state.dtype, state.device
         self._rows: dict[Traced, Symbol] = dict(zip(trace.inputs[1:], inputs, strict=True))
         self._indices: dict[tuple[Traced, int], Tensor] = {}
 
@@ -77,15 +66,17 @@ class Lowering:
         """A value that does not depend on the state, computed by PyTorch."""
         if value.dtype.is_complex or (value.device != self._device and value.shape != ()):
             raise NotFusableError(f"a tensor is {value.dtype} on {value.device}, unlike y0")
+        if 0 in value.shape:
+            raise NotFusableError(f"a tensor has shape {tuple(value.shape)}")
         per_step = value.depends == Depends.TIME
         tensor = self._timeline.over_time(value) if per_step else value.constant
         assert tensor is not None
         if per_row and (
-            self._batch == 1 or (tensor.stride(int(per_step)) == 0 and not tensor.requires_grad)
+            self.batch == 1 or (tensor.stride(int(per_step)) == 0 and not tensor.requires_grad)
         ):
             tensor, per_row = tensor.select(int(per_step), 0), False
         steps = tensor.shape[:1] if per_step else ()
-        shape = (*steps, self._batch if per_row else 1, -1)
+        shape = (*steps, self.batch if per_row else 1, -1)
         return self._tracer.table(tensor.reshape(shape).to(self._device), per_step, per_row)
 
     def _by_rule(self, value: Traced) -> Symbol:
@@ -96,17 +87,19 @@ class Lowering:
             raise call.refusal(
                 f"makes {value.dtype} on {value.device} from the state", "Stay in y0's dtype."
             )
-        if not is_per_row(value, self._batch):
+        if not is_per_row(value, self.batch):
             raise call.refusal(*MIXES_ROWS)
         if not 0 < value.row_width <= MAX_WIDTH:
             raise call.refusal(f"has {value.row_width:,} columns, outside 1 to {MAX_WIDTH:,}")
         try:
             symbol = RULES[call.name](self, call, value)
-        except TypeError as error:
+        except NotFusableError:
+            raise
+        except (TypeError, ValueError, IndexError) as error:
             raise call.refusal("has arguments that cannot be fused") from error
         return symbol.widen(value.row_width)
 
-    def _operand(self, call: Call, value: Traced, per_row: bool) -> Symbol:
+    def operand(self, call: Call, value: Traced, per_row: bool) -> Symbol:
         if per_row:
             return self.rows(value)
         if value.depends == Depends.STATE:
@@ -116,11 +109,11 @@ class Lowering:
     def _whole(self, call: Call, item: Any) -> Symbol:
         if not isinstance(item, Traced):
             return Literal(self._tracer, item)
-        return self._operand(call, item, is_per_row(item, self._batch))
+        return self.operand(call, item, is_per_row(item, self.batch))
 
-    def _broadcast(self, call: Call, operand: Traced, shape: torch.Size) -> Symbol:
-        per_row = len(operand.shape) == len(shape) and is_per_row(operand, self._batch)
-        symbol = self._operand(call, operand, per_row)
+    def broadcast(self, call: Call, operand: Traced, shape: torch.Size) -> Symbol:
+        per_row = len(operand.shape) == len(shape) and is_per_row(operand, self.batch)
+        symbol = self.operand(call, operand, per_row)
         if symbol.width in (1, math.prod(shape[1:])):
             return symbol
         own = (1,) * (len(shape) - len(operand.shape)) + tuple(operand.shape)
@@ -134,11 +127,12 @@ class Lowering:
         if value.dtype == torch.bool and other_dtypes and value.depends != Depends.STATE:
             raise call.refusal("compares in another dtype")
         args, kwargs = substitute(
-            (call.args, call.kwargs), Traced, lambda v: self._broadcast(call, v, value.shape)
+            (call.args, call.kwargs), Traced, lambda v: self.broadcast(call, v, value.shape)
         )
-        if name == "where" and getattr(call.function, "__objclass__", None) and len(args) == 3:
+        is_method = hasattr(call.function, "__objclass__")
+        args += tuple(kwargs.pop(key) for key in _KEYWORDS if key in kwargs)
+        if name == "where" and is_method:
             args = (args[1], args[0], args[2])  # x.where(condition, other)
-        args += tuple(kwargs.pop(key) for key in ("input", "other", "exponent") if key in kwargs)
         try:
             result: Symbol = ELEMENTWISE[name](*args, **kwargs)
         except NotFusableError as error:
@@ -156,12 +150,12 @@ class Lowering:
         if value.dtype == torch.bool:
             raise call.refusal("fills with booleans")
         if isinstance(number, Traced):
-            return self._operand(call, number, per_row=False).unary("detach")
+            return self.operand(call, number, per_row=False).unary("detach")
         return Literal(self._tracer, number, value.row_width)
 
     def _same_elements(self, call: Call, value: Traced) -> Symbol:
         (source,) = call.args
-        if not is_per_row(source, self._batch):
+        if not is_per_row(source, self.batch):
             raise call.refusal(*MIXES_ROWS)
         symbol = self.rows(source)
         return ELEMENTWISE["ne"](symbol, 0) if value.dtype == torch.bool != source.dtype else symbol
@@ -174,7 +168,7 @@ class Lowering:
             getattr(item, "dtype", None) != torch.bool for item in moved
         ):
             raise call.refusal("turns numbers into booleans")
-        sources = columns.sources(value, self._batch)
+        sources = columns.sources(value, self.batch)
         pieces = [self._whole(call, item) for item in moved if 0 not in getattr(item, "shape", ())]
         if call.name == "pad" and isinstance(moved[-1], Traced) and len(pieces) == 2:
             pieces[1] = pieces[1].unary("detach")  # PyTorch reads the padding as a number.
@@ -183,7 +177,7 @@ class Lowering:
 
     def _lookup(self, stored: Tensor, index: Traced, axis: int, rest: tuple[Any, ...]) -> Symbol:
         data = stored.movedim(axis, 0)[(slice(None), *rest)]
-        data = data.reshape(len(data), self._batch, -1)
+        data = data.reshape(len(data), self.batch, -1)
         # x[i + 1] is x[1:][i], which lets both ends of a linear piece join one lookup.
         match index.call:
             case Call("add", _, (base, int(shift)), kwargs) if (
@@ -237,8 +231,8 @@ class Lowering:
             centred = self.rows(x) - for_each_column(self.rows(x).sum_runs(size) / size)
             variance = (centred * centred).sum_runs(size) / size
             result = centred * for_each_column(1 / (variance + eps).unary("sqrt"))
-            result = result if weight is None else result * self._broadcast(call, weight, x.shape)
-            return result if bias is None else result + self._broadcast(call, bias, x.shape)
+            result = result if weight is None else result * self.broadcast(call, weight, x.shape)
+            return result if bias is None else result + self.broadcast(call, bias, x.shape)
 
         return normalise(*call.args, **call.kwargs)
 
@@ -246,94 +240,6 @@ class Lowering:
         p = call.kwargs.get("p", call.args[1] if len(call.args) > 1 else 0.5)
         kept = self._tracer.draw("uniform", value.row_width) >= p
         return self.rows(call.args[0]) * (kept * (1 / (1 - p) if p < 1 else 0))
-
-    def _linear(self, call: Call, value: Traced) -> Symbol:
-        def layer(input: Traced, weight: Traced, bias: Traced | None = None) -> Symbol:
-            if len(input.shape) < 2 or len(weight.shape) != 2:
-                raise call.refusal(*MIXES_ROWS)
-            plain_bias = bias is not None and bias.shape == weight.shape[:1] and not bias.depends
-            if weight.constant is None:
-                middle = string.ascii_uppercase[: len(input.shape) - 2]
-                product = self._contract(call, f"b{middle}k,mk->b{middle}m", [input, weight])
-                plain_bias = False
-            else:
-                product = self._with_weight(
-                    input, weight.constant, bias.constant if bias and plain_bias else None
-                )
-            return (
-                product
-                if bias is None or plain_bias
-                else product + self._broadcast(call, bias, value.shape)
-            )
-
-        return layer(*call.args, **call.kwargs)
-
-    def _with_weight(self, x: Traced, weight: Tensor, bias: Tensor | None) -> Symbol:
-        symbol, size = self.rows(x), x.shape[-1]
-        starts = range(0, symbol.width, size)
-        parts = [
-            linear(symbol.regroup(tuple((i,) for i in range(s, s + size))), weight, bias)
-            for s in starts
-        ]
-        return parts[0] if len(parts) == 1 else join(parts)
-
-    def _matmul(self, call: Call, value: Traced) -> Symbol:
-        if len(call.args) != 2 or call.kwargs:
-            raise TypeError
-        a, b = call.args
-        if b.constant is not None and len(a.shape) >= 2 >= len(b.shape):
-            return self._with_weight(a, b.constant.reshape(b.shape[0], -1).T, None)
-        ranks = (len(a.shape), len(b.shape))
-        if ranks not in _MATMULS:
-            raise call.refusal(f"multiplies tensors of ranks {ranks}")
-        return self._contract(call, _MATMULS[ranks], [a, b])
-
-    def _einsum(self, call: Call, value: Traced) -> Symbol:
-        equation, *operands = call.args
-        if not isinstance(equation, str) or "->" not in equation or "." in equation:
-            raise call.refusal("must spell out its axes and its output to be fused")
-        return self._contract(
-            call,
-            equation.replace(" ", ""),
-            operands if isinstance(operands[0], Traced) else operands[0],
-        )
-
-    def _contract(self, call: Call, equation: str, operands: Sequence[Traced]) -> Symbol:
-        """An einsum within each row: every product is formed, and runs of them are summed."""
-        inputs, output = equation.split("->")
-        subscripts, batch = inputs.split(","), output[0]
-        sizes: dict[str, int] = {}
-        for letters, operand in zip(subscripts, operands, strict=True):
-            if batch in letters[1:] or len(set(letters)) < len(letters):
-                raise call.refusal(*MIXES_ROWS)
-            sizes |= {
-                letter: max(size, sizes.get(letter, 1))
-                for letter, size in zip(letters, operand.shape, strict=True)
-            }
-        summed = [letter for letter in sizes if letter not in output]
-        order = [*output[1:], *summed]
-        shape = tuple(sizes[letter] for letter in order)
-        if not 0 < math.prod(shape) <= MAX_WIDTH:
-            raise call.refusal(
-                f"takes {math.prod(shape):,} products in each row, outside 1 to {MAX_WIDTH:,}"
-            )
-        factors = []
-        for letters, operand in zip(subscripts, operands, strict=True):
-            per_row = letters.startswith(batch) and is_per_row(operand, self._batch)
-            own = {
-                letter: size
-                for letter, size in zip(letters, operand.shape, strict=True)
-                if letter != batch
-            }
-            axes = tuple(order.index(letter) for letter in own)
-            factors.append(
-                self._operand(call, operand, per_row).regroup(
-                    columns.spread(tuple(own.values()), shape, axes)
-                )
-            )
-        return functools.reduce(Symbol.__mul__, factors).sum_runs(
-            math.prod(sizes[letter] for letter in summed)
-        )
 
 
 RULES: dict[str, Callable[[Lowering, Call, Traced], Symbol]] = {
@@ -345,9 +251,9 @@ RULES: dict[str, Callable[[Lowering, Call, Traced], Symbol]] = {
     "fill": Lowering._fill,
     "layer_norm": Lowering._layer_norm,
     "dropout": Lowering._dropout,
-    "linear": Lowering._linear,
-    "matmul": Lowering._matmul,
-    "einsum": Lowering._einsum,
+    "linear": products.linear,
+    "matmul": products.matmul,
+    "einsum": products.einsum,
 }
 
 

@@ -138,7 +138,7 @@ class Recorder(TorchFunctionMode):
         )
         if name in spelling.ESCAPES:
             return self._escape(call, depends, frame, lambda: func(*args, **kwargs))
-        in_place = in_place or kwargs.get("inplace") is True
+        in_place = in_place or bool(kwargs.get("inplace"))
         self._check_allowed(call, depends, in_place)
 
         if name == "dropout":
@@ -146,14 +146,15 @@ class Recorder(TorchFunctionMode):
                 return args[0]
             # The kernel draws the mask. Here any values will do, and the generator stays as it is.
             depends, func = Depends.STATE, lambda x, *args, **kwargs: x if in_place else x.clone()
-        if in_place:
-            self._before_write(call, args[0])
+        parent = self._before_write(call, args[0]) if in_place else None
         if name in self._fusable or name in spelling.RESPELLED or name in _KNOWN_PURE:
             result = func(*args, **kwargs)
         else:
             with _PurityCheck(call, [entry.tensor for entry in self._entries.values()], in_place):
                 result = func(*args, **kwargs)
         self._note_results(call, depends, args[0] if in_place else result, in_place)
+        if parent:
+            self._write_through(parent, call.args[0].call, self._find(args[0]))
         return result
 
     def _check_allowed(self, call: Call, depends: Depends, in_place: bool) -> None:
@@ -191,7 +192,9 @@ class Recorder(TorchFunctionMode):
                 raise _lost_time(call)
         return outcome
 
-    def _before_write(self, call: Call, target: Tensor) -> None:
+    def _before_write(self, call: Call, target: Tensor) -> _Entry | None:
+        """Marks all that shares the target's memory as stale. Gives x, if the target is x[...]."""
+        origin, parent = call.args[0].call, None
         if call.name in ("squeeze", "unsqueeze", "t", "transpose", "detach", "resize"):
             raise call.refusal("changes a tensor's shape or history in place")
         for entry in self._entries.values():
@@ -200,9 +203,19 @@ class Recorder(TorchFunctionMode):
                     raise call.refusal(
                         "writes to t, y or a tensor of the SDE's", "Use the out-of-place form."
                     )
+                if origin and origin.name == "getitem" and origin.args[0] is entry.value:
+                    parent = None if entry.is_stale else entry
                 entry.is_stale = True
                 if entry.value.constant is not None:
                     entry.value.constant = entry.value.constant.clone()
+        return parent
+
+    def _write_through(self, parent: _Entry, indexing: Call, part: Traced) -> None:
+        """x[index] += ... has the effect of x[index] = x[index] + ..."""
+        args = (parent.value, indexing.args[1], part)
+        call = Call("setitem", Tensor.__setitem__, args, {}, indexing.location)
+        depends = max(value.depends for value in call.inputs())
+        self._note_results(call, depends, parent.tensor, in_place=True)
 
     def _note_results(self, call: Call, depends: Depends, result: Any, in_place: bool) -> None:
         several = isinstance(result, list | tuple)

@@ -28,6 +28,7 @@ _ALIASES = {
     **dict.fromkeys(("invert", "bitwise_not"), "logical_not"),
     **dict.fromkeys(("and", "bitwise_and", "iand"), "logical_and"),
     **dict.fromkeys(("or", "bitwise_or", "ior"), "logical_or"),
+    "pos": "positive",
     "radd": "add",
     "rmul": "mul",
     "rtruediv": "rdiv",
@@ -88,6 +89,8 @@ def name_of(function: Callable[..., Any]) -> tuple[str, bool]:
     if name in ESCAPES:
         return name, False
     in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    if name in ("__rand__", "__ror__"):
+        name = f"__{name[3:]}"
     name = name[2:-2] if name.startswith("__") else name.removesuffix("_")
     return _ALIASES.get(name, "pow" if name == "ipow" else name), in_place
 
@@ -158,7 +161,14 @@ def _out_of_place(call: Call) -> Call:
     function: Any = call.function
     kwargs = {key: value for key, value in call.kwargs.items() if key != "inplace"}
     if call.name == "setitem":
-        function = _with_item
+        target, index, value = call.args
+        is_mask = isinstance(index, Traced) and (index.dtype, index.shape) == (
+            torch.bool,
+            target.shape,
+        )
+        if is_mask and getattr(value, "shape", ()) == ():
+            return Call("masked_fill", torch.masked_fill, call.args, {}, call.location)
+        function = with_item
     elif "inplace" not in call.kwargs:
         function = getattr(Tensor, call.name, None) or getattr(torch.nn.functional, call.name, None)
         if function is None:
@@ -166,7 +176,7 @@ def _out_of_place(call: Call) -> Call:
     return Call(call.name, function, call.args, kwargs, call.location)
 
 
-def _with_item(target: Tensor, index: Any, value: Any) -> Tensor:
+def with_item(target: Tensor, index: Any, value: Any) -> Tensor:
     # Under vmap, the copy must be batched whenever the value is.
     copy = (
         target + value.new_zeros((), dtype=target.dtype)

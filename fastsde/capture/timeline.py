@@ -1,11 +1,18 @@
 """The parts of a trace that depend on t alone, evaluated for all steps at once."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fastsde.capture.trace import Depends, Trace, Traced, substitute
+from fastsde.capture.trace import Call, Depends, Trace, Traced, substitute
 from fastsde.errors import NotFusableError
 from fastsde.program.functions import ELEMENTWISE
+
+_BASIC = (int, slice, type(None), type(...))
+_SMALL = 256
+_NUMBERS_AT_ONCE = 1 << 22
 
 
 class BranchChanges(Exception):
@@ -61,13 +68,20 @@ class Timeline:
                         missing.add(arg)
         order = [value for value in self._trace.values if value in missing]
 
+        # A large intermediate is never held for all steps at once.
+        largest = max(_SMALL, wanted.shape.numel())
+        kept = [value for value in order if value.shape.numel() <= largest]
+        chunk = max(1, _NUMBERS_AT_ONCE // max(1, sum(value.shape.numel() for value in order)))
+
         def at_one_time(*tensors: Tensor) -> list[Tensor]:
             now = dict(zip(given, tensors, strict=True))
             for value in order:
                 now[value] = _repeat(value, now)
-            return [now[value] for value in order]
+            return [now[value] for value in kept]
 
-        self._known.update(zip(order, torch.vmap(at_one_time)(*given.values()), strict=True))
+        steps = len(self._known[self._trace.inputs[0]])
+        at_all_times = torch.vmap(at_one_time, chunk_size=chunk if chunk < steps else None)
+        self._known.update(zip(kept, at_all_times(*given.values()), strict=True))
 
 
 def _is_cheap(value: Traced) -> bool:
@@ -76,12 +90,42 @@ def _is_cheap(value: Traced) -> bool:
     return is_simple and value.depends == Depends.TIME and value.shape.numel() == 1
 
 
+def _common_dtype(call: Call) -> torch.dtype | None:
+    """What mixed floats are promoted to. vmap gets it wrong, since t no longer has rank 0."""
+    floats = [value for value in call.inputs() if value.dtype.is_floating_point]
+    is_elementwise = call.name in ELEMENTWISE or call.name in ("max", "min")
+    if (
+        not is_elementwise
+        or call.name == "masked_fill"
+        or len({value.dtype for value in floats}) < 2
+    ):
+        return None
+    deciding = [value for value in floats if value.shape] or floats
+    return functools.reduce(torch.promote_types, [value.dtype for value in deciding])
+
+
+def _mixes_index_kinds(index: Any) -> bool:
+    """Under vmap an integer of t is an array index, and beside another it moves axes."""
+    parts = [
+        part for part in (index if isinstance(index, tuple) else ()) if not isinstance(part, _BASIC)
+    ]
+    is_integer = [isinstance(part, Traced) and not part.shape for part in parts]
+    return any(is_integer) and not all(is_integer)
+
+
 def _repeat(value: Traced, now: dict[Traced, Tensor]) -> Tensor:
     call = value.call
     assert call is not None
-    args, kwargs = substitute(
-        (call.args, call.kwargs), Traced, lambda v: now[v] if v.depends else v.constant
-    )
+    if call.name in ("getitem", "setitem") and _mixes_index_kinds(call.args[1]):
+        raise call.refusal("indexes by t and by a list or tensor at once", "Index in two steps.")
+    dtype = _common_dtype(call)
+
+    def tensor(arg: Traced) -> Tensor:
+        found = now[arg] if arg.depends else arg.constant
+        assert found is not None
+        return found.to(dtype) if dtype and arg.dtype.is_floating_point else found
+
+    args, kwargs = substitute((call.args, call.kwargs), Traced, tensor)
     try:
         result = call.function(*args, **kwargs)
     except Exception as error:

@@ -7,8 +7,10 @@ costs only as much as the part of it that f and g use.
 import collections
 import functools
 import random
+import sys
+import sysconfig
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,6 @@ _LEAVES = (
     complex,
     str,
     bytes,
-    types.ModuleType,
     torch.dtype,
     torch.device,
 )
@@ -35,6 +36,15 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _REACHES_ANY_CHILD = frozenset(["children", "modules", "named_children", "getattr"])
 # Larger containers and arrays are data, not networks or counters.
 _MAX_ITEMS = 1024
+_MAX_BUFFER = 1 << 16
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_WRAPPERS = (
+    (property, "fget"),
+    (staticmethod, "__func__"),
+    (classmethod, "__func__"),
+    (functools.partialmethod, "func"),
+    (functools.cached_property, "func"),
+)
 _MISSING = object()
 
 
@@ -53,17 +63,17 @@ class Watch:
         self._seen: dict[int, object] = {}
         # The ids of what the watched containers hold.
         self._held: set[int] = set()
-        self._names = set(_ENTRY_POINTS)
+        self._names: set[str] = set()
         self._objects: list[Any] = []
         self._tried: dict[int, set[str]] = collections.defaultdict(set)
-        self._generator("Python's random generator", random.getstate, random.setstate)
-        self._generator("NumPy's random generator", np.random.get_state, np.random.set_state)
+        self.buffer_ids: set[int] = set()
+        # The first thing found whose doings a probe could not see, or could not undo.
+        self.obstacle: NotFusableError | None = None
 
     def add(self, function: Callable[..., Any]) -> None:
-        """Raises NotFusableError for hooks and TorchScript, which a probe would not see."""
         if has_global_hooks():
-            raise NotFusableError("runs under a global module hook", "Remove the hook.")
-        self._visit(function, "itself")
+            self._obstruct("runs under a global module hook", "Remove the hook.")
+        self._visit(function, "f")
         # Any object may be passed to any function, so every name is tried on every object.
         tried = self._tried
         while any(len(tried[id(item)]) < len(self._names) for item in self._objects):
@@ -71,6 +81,21 @@ class Watch:
                 if names := self._names - tried[id(item)]:
                     tried[id(item)] |= names
                     self._follow(item, names)
+        # Only if the code might draw from them: rewinding these repeats other threads' draws.
+        if not self._names.isdisjoint(("random", "rvs")):
+            self._visit(random, "")
+            self._visit(np.random, "")
+
+    def add_buffers(self) -> None:
+        """Watches the values of small buffers too, such as running statistics."""
+        for module in [item for item in self._seen.values() if isinstance(item, nn.Module)]:
+            for name, buffer in vars(module).get("_buffers", {}).items():
+                if buffer is not None and buffer.numel() <= _MAX_BUFFER:
+                    self.buffer_ids.add(id(buffer))
+                    self._remember(name, buffer.detach().clone, buffer.data.copy_, torch.equal)
+
+    def _obstruct(self, reason: str, advice: str) -> None:
+        self.obstacle = self.obstacle or NotFusableError(reason, advice)
 
     def saw(self, tensors: list[Tensor]) -> bool:
         """Whether all of these were there before any probe."""
@@ -90,11 +115,14 @@ class Watch:
         if isinstance(
             item, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch._C.ScriptMethod
         ):
-            raise NotFusableError(
-                f"calls TorchScript ({label})", "Use the module or function unscripted."
-            )
-        if isinstance(item, types.MethodType | types.BuiltinMethodType):
+            self._obstruct(f"calls TorchScript ({label})", "Use the module or function unscripted.")
+        elif isinstance(item, types.ModuleType):
+            self._module(item)
+        elif isinstance(item, types.MethodType | types.BuiltinMethodType):
             self._visit(getattr(item, "__func__", None), label)
+            if isinstance(item.__self__, nn.Module) and id(item.__self__) not in self._seen:
+                self._seen[id(item.__self__)] = item.__self__
+                self._object(item.__self__, label, is_called=False)
             self._visit(item.__self__, label)
         elif isinstance(item, types.FunctionType):
             self._function(item)
@@ -117,8 +145,18 @@ class Watch:
             if len(item) <= _MAX_ITEMS:
                 for part in list(item.values() if isinstance(item, dict) else item):
                     self._visit(part, label)
-        elif hasattr(item, "__dict__") or hasattr(item, "__slots__"):
+        elif isinstance(item, Iterator):
+            self._obstruct(f"uses the iterator {label}", "Index a tensor by t instead.")
+        else:
             self._object(item, label)
+
+    def _module(self, module: types.ModuleType) -> None:
+        if module is random:
+            self._generator("Python's random generator", random.getstate, random.setstate)
+        elif module is np.random:
+            self._generator("NumPy's random generator", np.random.get_state, np.random.set_state)
+        elif _is_users(module):
+            self._objects.append(module)
 
     def _function(self, function: types.FunctionType) -> None:
         self._visit(getattr(function, "__wrapped__", None), function.__name__)
@@ -144,12 +182,15 @@ class Watch:
             )
             self._visit(space[name], name)
 
-    def _object(self, item: Any, label: str) -> None:
+    def _object(self, item: Any, label: str, is_called: bool = True) -> None:
+        """The owner of a method is not `is_called`: its forward and its hooks are for others."""
         attributes = _attributes(item)
         self._container(attributes, None)
         if isinstance(item, nn.Module):
-            if has_hooks(item):
-                raise NotFusableError(f"calls {label}, which has a hook", "Remove the hook.")
+            if is_called and has_hooks(item):
+                self._obstruct(f"calls {label}, which has a hook", "Remove the hook.")
+            for hooks in HOOKS:
+                self._visit(attributes.get(hooks) or None, label)
             for store in ("_buffers", "_parameters", "_modules"):
                 self._container(attributes.get(store, ()), None)
             if _is_library(type(item).__module__) and type(item) is not nn.Module:
@@ -157,23 +198,30 @@ class Watch:
                     self._visit(child, f"{label}.{name}")
                 return
         self._objects.append(item)
+        if is_called:
+            self._follow(item, _ENTRY_POINTS)
 
-    def _follow(self, item: Any, names: set[str]) -> None:
+    def _follow(self, item: Any, names: Set[str]) -> None:
         attributes = _attributes(item)
         children = attributes.get("_modules", {}) if isinstance(item, nn.Module) else {}
         takes_all = isinstance(item, _CONTAINERS) or not names.isdisjoint(_REACHES_ANY_CHILD)
-        for name in list(children) if takes_all else names.intersection(children):
+        for name in list(children) if takes_all else children.keys() & names:
             self._visit(children[name], name)
-        for name in names.intersection(attributes):
+        for name in attributes.keys() & names:
+            if isinstance(item, types.ModuleType):
+                self._attribute(item, name, name)
             self._visit(attributes[name], name)
         for base in (item if isinstance(item, type) else type(item)).__mro__:
             if not _is_library(base.__module__):
-                for name in names.intersection(vars(base)):
+                for name in vars(base).keys() & names:
                     self._class_member(item, base, name)
 
     def _class_member(self, item: Any, base: type, name: str) -> None:
         member = vars(base)[name]
-        function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+        function = member
+        for kind, attribute in _WRAPPERS:
+            if isinstance(member, kind):
+                function = getattr(member, attribute)
         if isinstance(function, types.FunctionType):
             self._visit(function, name)
         elif isinstance(member, types.MemberDescriptorType):
@@ -181,7 +229,9 @@ class Watch:
                 self._attribute(item, name, name)
                 self._visit(getattr(item, name), name)
         elif not name.startswith("__"):
-            self._attribute(base, name, name)
+            self._binding(
+                name, lambda: vars(base).get(name), functools.partial(setattr, base, name)
+            )
             self._visit(member, name)
 
     def _attribute(self, owner: Any, name: str, label: str) -> None:
@@ -261,8 +311,15 @@ def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in ("torch", "numpy", "builtins", "abc", "typing")
 
 
+def _is_users(module: types.ModuleType) -> bool:
+    package = module.__name__.partition(".")[0]
+    if package in sys.stdlib_module_names or _is_library(package):
+        return False
+    return not (vars(module).get("__file__") or "").startswith(_INSTALLED)
+
+
 def _attributes(item: Any) -> dict[str, Any]:
-    return {} if isinstance(item, type) else getattr(item, "__dict__", {})
+    return vars(item) if type(item).__dictoffset__ and not isinstance(item, type) else {}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -104,7 +104,7 @@ def _nan_to_num(
 
 
 def _not(x: Operand) -> Operand:
-    return x.equals(0)
+    return x.equals(0) if hasattr(x, "tracer") else float(not x)
 
 
 _SAME_NAME = """mul maximum minimum where detach neg abs sign sqrt exp expm1 log log1p sin cos erf
@@ -121,6 +121,7 @@ ELEMENTWISE: dict[str, Callable[..., Operand]] = {
     "rpow": lambda a, b: _pow(b, a),
     "addcmul": lambda a, b, c, *, value=1: a + _scaled(b * c, value),
     "lerp": lambda start, end, weight: start + weight * (end - start),
+    "positive": lambda x: x,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.unary("sqrt"),

@@ -23,6 +23,8 @@ class Plan(NamedTuple):
     replay: Program | None = None
     backward: Program | None = None
     tape_width: int = 0
+    # The arrays that `backward` adds a gradient to.
+    reached: frozenset[int] = frozenset()
 
     @property
     def programs(self) -> list[Program]:
@@ -41,10 +43,12 @@ def make_plan(step: Program, wanted: tuple[int, ...] | None, keep_tape: bool) ->
     # Noise never outlives a segment: a kept tape leaves it out, and backward draws it again.
     backward, tape = _backward(step, wanted, redraw=keep_tape)
     tape_width = sum(step.nodes[position].width for position in tape)
+    sums = [node for node in backward.nodes if node.op.endswith("_gradient")]
+    reached = frozenset(array for node in sums for array in node.arrays)
     if keep_tape:
-        return Plan(_forward(step, tape, emit=True), None, backward, tape_width)
+        return Plan(_forward(step, tape, emit=True), None, backward, tape_width, reached)
     replay = _forward(step, tape, emit=False)
-    return Plan(_forward(step, {}, emit=True), replay, backward, tape_width)
+    return Plan(_forward(step, {}, emit=True), replay, backward, tape_width, reached)
 
 
 def _forward(step: Program, tape: dict[int, int], emit: bool) -> Program:

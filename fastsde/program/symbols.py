@@ -208,6 +208,9 @@ class Literal(Table):
 class Lookup(Symbol):
     """A combination of stored rows, such as a spline, that the kernel evaluates itself."""
 
+    # Scaling the terms of a difference before they cancel would lose its leading digits.
+    is_difference = False
+
     def __init__(self, tracer: Tracer, index: Tensor, basis: Tensor, data: list[Tensor]) -> None:
         super().__init__(tracer, data[0].shape[-1])
         self.index = index
@@ -335,13 +338,15 @@ def _extend_lookup(op: str, symbols: list[Symbol]) -> Symbol | None:
     if not isinstance(a, Lookup):
         return None
     if op in ("mul", "div") and isinstance(b, Table) and b.width == 1:
-        if not b.per_row and not b.tensor.requires_grad:
+        if not (b.per_row or b.tensor.requires_grad or a.is_difference):
             return Lookup(a.tracer, a.index, POINTWISE[op].reference(a.basis, b.tensor), a.data)
     elif op in ("add", "sub") and isinstance(b, Lookup):
         data = a.data + b.data
         if a.index is b.index and a.width == b.width and len(data) <= MAX_LOOKUP_TERMS:
             basis = torch.cat([a.basis, b.basis if op == "add" else -b.basis], -1)
-            return Lookup(a.tracer, a.index, basis, data)
+            lookup = Lookup(a.tracer, a.index, basis, data)
+            lookup.is_difference = op == "sub" or a.is_difference or b.is_difference
+            return lookup
     return None
 
 

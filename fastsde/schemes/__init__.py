@@ -16,11 +16,13 @@ _COMMUTATIVE = ("diagonal", "scalar", "additive")
 SCHEMES = {
     "euler": Scheme(euler, _ITO),
     "geometric": Scheme(geometric, _ITO, ("diagonal",)),
-    "milstein": Scheme(milstein, _ITO + _STRATONOVICH, _COMMUTATIVE),
+    "milstein": Scheme(milstein, _ITO + _STRATONOVICH, _COMMUTATIVE, differentiates_g=True),
     "srk": Scheme(srk, _ITO, _COMMUTATIVE, needs_dU=True),
     "midpoint": Scheme(midpoint, _STRATONOVICH),
     "heun": Scheme(heun, _STRATONOVICH),
     "euler_heun": Scheme(euler_heun, _STRATONOVICH),
     "reversible_heun": Scheme(reversible_heun, _STRATONOVICH, extra_state=("f", "g", "y")),
 }
-DERIVATIVE_FREE_MILSTEIN = SCHEMES["milstein"]._replace(advance=derivative_free_milstein)
+DERIVATIVE_FREE_MILSTEIN = SCHEMES["milstein"]._replace(
+    advance=derivative_free_milstein, differentiates_g=False
+)

@@ -125,6 +125,7 @@ class Scheme(NamedTuple):
     sde_types: tuple[str, ...]
     noise_types: tuple[str, ...] = NOISE_TYPES
     needs_dU: bool = False
+    differentiates_g: bool = False
     # What each extra state starts as: "f", "g" or "y", at the first time.
     extra_state: tuple[str, ...] = ()
 

@@ -52,7 +52,9 @@ class Tracing:
             self._capture = None
             channels: int | None = y0.shape[1]
             if not equation.takes_symbols:
-                self._capture = Capture(equation.functions, y0, equation.check_results)
+                self._capture = Capture(
+                    equation.functions, y0, equation.check_results, problem.scheme.differentiates_g
+                )
                 channels = self._capture.noise_channels(problem.grid.times[0])
             self.channels = equation.noise_channels(y0, problem.bm, channels)
             self.state_shapes = problem.state_shapes(self.channels)
@@ -91,7 +93,11 @@ class Tracing:
         dt = t1 - t0
         if with_bm:
             increments = noise.tabulated(
-                tracer, self.problem.bm, grid.on_host.times, scheme.needs_dU
+                tracer,
+                self.problem.bm,
+                grid.on_host.times,
+                (len(y0), self.channels),
+                scheme.needs_dU,
             )
         else:
             increments = list(noise.drawn(tracer, self.channels, dt, scheme.needs_dU))

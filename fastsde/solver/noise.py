@@ -25,13 +25,23 @@ def query(bm: Any, t0: Tensor, t1: Tensor, needs_dU: bool) -> tuple[Tensor, ...]
     return tuple(bm(t0, t1, return_U=True)) if needs_dU else (bm(t0, t1),)
 
 
-def tabulated(tracer: Tracer, bm: Any, times: Tensor, needs_dU: bool) -> list[Rows]:
-    points = times.cpu().unbind()
-    increments = [query(bm, t0, t1, needs_dU) for t0, t1 in itertools.pairwise(points)]
-    return [
-        tracer.table(torch.stack(kind), per_step=True, per_row=True)
-        for kind in zip(*increments, strict=True)
+def tabulated(
+    tracer: Tracer, bm: Any, times: Tensor, shape: tuple[int, int], needs_dU: bool
+) -> list[Rows]:
+    increments = [
+        query(bm, t0, t1, needs_dU) for t0, t1 in itertools.pairwise(times.cpu().unbind())
     ]
+    try:
+        tables = [
+            torch.stack([part.expand(shape) for part in kind])
+            for kind in zip(*increments, strict=True)
+        ]
+    except RuntimeError as error:
+        found = tuple(increments[0][0].shape)
+        raise ValueError(
+            f"bm has shape {shape}, but returned increments of shape {found}."
+        ) from error
+    return [tracer.table(table, per_step=True, per_row=True) for table in tables]
 
 
 def check_matches(bm: Any, y0: Tensor) -> None:
@@ -39,9 +49,9 @@ def check_matches(bm: Any, y0: Tensor) -> None:
     if bm is None:
         return
     widest = torch.promote_types(y0.dtype, torch.float32)
-    if torch.promote_types(bm.dtype, widest) != widest:
+    if torch.promote_types(getattr(bm, "dtype", widest), widest) != widest:
         raise TypeError(f"bm is {bm.dtype} but y0 is {y0.dtype}. Make it with dtype=y0.dtype.")
-    if torch.device(bm.device).type != y0.device.type:
+    if torch.device(getattr(bm, "device", y0.device)).type != y0.device.type:
         raise ValueError(
             f"bm is on {bm.device} but y0 is on {y0.device}. Make it with device=y0.device."
         )

@@ -1,13 +1,15 @@
 """A solve run as consecutive pieces, which backward may recompute one at a time."""
 
+import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from fastsde.capture.watch import Watch
 from fastsde.solver.grid import Grid
 
 # states -> (a trajectory that starts with the first of them, the final states)
@@ -23,12 +25,23 @@ def split(grid: Grid) -> list[Grid]:
 
 
 def chain(
-    pieces: Sequence[Piece], states: Sequence[Tensor], recompute: bool
+    pieces: Sequence[Piece],
+    states: Sequence[Tensor],
+    recompute: bool,
+    functions: Iterable[Callable[..., object]] = (),
 ) -> tuple[Tensor, list[Tensor]]:
+    """`functions` are the user's, if the pieces call them: a recomputation rewinds their state."""
     parts: list[Tensor] = []
     for piece in pieces:
-        run = _Recomputed(piece) if recompute and torch.is_grad_enabled() else piece
-        trajectory, states = run(states)
+        run = _Recomputed(piece, functions) if recompute and torch.is_grad_enabled() else piece
+        try:
+            trajectory, states = run(states)
+        except RuntimeError as error:
+            # torch.func inside f refuses to run under the hooks that dropping tensors needs.
+            if run is piece or "saved tensor hooks" not in str(error):
+                raise
+            recompute = False
+            trajectory, states = piece(states)
         parts.append(trajectory[1:] if parts else trajectory)
     return parts[0] if len(parts) == 1 else torch.cat(parts), list(states)
 
@@ -45,7 +58,9 @@ class _Recomputed:
     calls autograd itself, as Milstein's scheme does, sets off no recomputation at every step.
     """
 
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: Piece, functions: Iterable[Callable[..., object]]) -> None:
+        self._functions = list(functions)
+        self._at_start = self._snapshot()
         self._piece = piece
         self._slots: list[weakref.ref[_Slot]] = []
 
@@ -71,6 +86,26 @@ class _Recomputed:
                 slot.tensor = None
         return trajectory, finals
 
+    def _snapshot(self) -> Watch:
+        watch = Watch()
+        for function in self._functions:
+            watch.add(function)
+        watch.add_buffers()
+        return watch
+
+    @contextlib.contextmanager
+    def _as_at_start(self) -> Iterator[None]:
+        now = self._snapshot()
+        with torch.random.fork_rng(self._gpus), torch.enable_grad():
+            torch.set_rng_state(self._generators[0])
+            for gpu, state in zip(self._gpus, self._generators[1:], strict=True):
+                torch.cuda.set_rng_state(state, gpu)
+            self._at_start.restore()
+            try:
+                yield
+            finally:
+                now.restore()
+
     def _pack(self, tensor: Tensor) -> _Slot:
         slot = _Slot(tensor)
         self._slots.append(weakref.ref(slot))
@@ -84,28 +119,20 @@ class _Recomputed:
 
     def _refill(self) -> None:
         saved: list[Tensor] = []
+        buffers = self._at_start.buffer_ids
 
         def keep(tensor: Tensor) -> Tensor:
-            saved.append(tensor.detach())
+            # A buffer that f updates is about to be put back, so backward needs a copy.
+            saved.append(tensor.detach().clone() if id(tensor) in buffers else tensor.detach())
             return saved[-1]
 
         hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
-        with (
-            torch.random.fork_rng(self._gpus),
-            torch.enable_grad(),
-            hooks,
-            self._autocast(cache_enabled=False),
-        ):
-            torch.set_rng_state(self._generators[0])
-            for gpu, state in zip(self._gpus, self._generators[1:], strict=True):
-                torch.cuda.set_rng_state(state, gpu)
+        with self._as_at_start(), hooks, self._autocast(cache_enabled=False):
             final = self._piece(self._states)[1][0].detach()
         if len(saved) != len(self._slots) or not _same_up_to_rounding(final, self._final):
             raise RuntimeError(
-                "sdeint_adjoint solved part of the SDE again for the backward pass, "
-                "and got another result. "
-                "Leave the SDE's parameters, "
-                "context and control path as they are until backward, or use sdeint."
+                "sdeint_adjoint solved part of the SDE again for backward, and got another result. "
+                "Do not change its tensors in place before backward, or use sdeint."
             )
         for reference, tensor in zip(self._slots, saved, strict=True):
             if slot := reference():

@@ -24,7 +24,9 @@ def solve(problem: Problem, channels: int) -> tuple[Tensor, list[Tensor]]:
     seed = problem.noise_seed()
     grids = pieces.split(problem.grid) if problem.save_memory else [problem.grid]
     parts = [functools.partial(_solve_piece, problem, grid, seed, channels) for grid in grids]
-    trajectory, finals = pieces.chain(parts, states, problem.save_memory)
+    trajectory, finals = pieces.chain(
+        parts, states, problem.save_memory, problem.equation.functions.values()
+    )
     return trajectory, finals[1:]
 
 

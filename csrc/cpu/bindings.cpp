@@ -2,8 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <array>
 #include <string>
+#include <tuple>
 
 #include "cpu/engine.h"
 #include "shared/owned_code.h"
@@ -13,12 +13,28 @@ namespace py = pybind11;
 namespace fastsde::cpu {
 namespace {
 
-// Address, step stride, row stride, steps, rows, columns, the gradient's address.
-using Described = std::array<int64_t, 7>;
+// Address, shape, strides, the gradient's address.
+using Described = std::tuple<int64_t, std::vector<int64_t>, std::vector<int64_t>, int64_t>;
 
 void* pointer(int64_t address) { return reinterpret_cast<void*>(static_cast<intptr_t>(address)); }
 
-Array as_array(const Described& tensor) { return {pointer(tensor[0]), tensor[1], tensor[2]}; }
+Operand as_operand(const Described& tensor) {
+    const auto& [address, shape, strides, gradient] = tensor;
+    // Counted from the last axis. One that is missing, or of size 1, is shared.
+    const auto size = [&sizes = shape](size_t axis) {
+        return axis < sizes.size() ? sizes.rbegin()[axis] : 1;
+    };
+    const auto stride = [&, &all = strides](size_t axis) {
+        return size(axis) == 1 ? 0 : all.rbegin()[axis];
+    };
+    Operand operand{};
+    operand.values = {pointer(address), stride(2), stride(1)};
+    operand.steps = size(2);
+    operand.rows = size(1);
+    operand.columns = size(0);
+    operand.gradient = pointer(gradient);
+    return operand;
+}
 
 const Kernel& find_kernel(const std::string& instruction_set, int element_size) {
     for (const InstructionSet* candidate : instruction_sets()) {
@@ -35,14 +51,8 @@ void run_task(const std::string& instruction_set, int element_size, int threads,
               int64_t segment, int64_t tile_rows, int64_t steps, int64_t first_step,
               int64_t output_starts, int64_t output_weights, int64_t seed,
               const py::function& allocate) {
-    std::vector<Operand> operands(arrays.size());
-    for (size_t i = 0; i < arrays.size(); ++i) {
-        operands[i].values = as_array(arrays[i]);
-        operands[i].steps = arrays[i][3];
-        operands[i].rows = arrays[i][4];
-        operands[i].columns = arrays[i][5];
-        operands[i].gradient = pointer(arrays[i][6]);
-    }
+    std::vector<Operand> operands;
+    for (const Described& array : arrays) operands.push_back(as_operand(array));
     std::vector<void*> state_pointers;
     for (const int64_t address : states) state_pointers.push_back(pointer(address));
 
@@ -52,12 +62,12 @@ void run_task(const std::string& instruction_set, int element_size, int threads,
     task.operands = operands.data();
     task.operand_count = static_cast<int32_t>(operands.size());
     task.states = state_pointers.data();
-    task.trajectory = as_array(trajectory);
+    task.trajectory = as_operand(trajectory).values;
     task.memory = pointer(memory);
     task.keeps_tape = keeps_tape;
     task.tape_width = tape_width;
     task.segment = segment;
-    task.batch = trajectory[4];
+    task.batch = as_operand(trajectory).rows;
     task.tile_rows = tile_rows;
     task.steps = steps;
     task.first_step = first_step;

@@ -204,10 +204,15 @@ class Interpreter {
                            : -1;
         }
         const int64_t count = instruction.width * tile_.vectors;
-        _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i) {
-            result[i] =
-                function(args[0][i & masks[0]], args[1][i & masks[1]], args[2][i & masks[2]]);
-        }
+        const auto loop = [&](int64_t first, int64_t second, int64_t third) FASTSDE_INLINE_LAMBDA {
+            const V *a = args[0], *b = args[1], *c = args[2];
+            _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i) {
+                result[i] = function(a[i & first], b[i & second], c[i & third]);
+            }
+        };
+        // With constant masks, the common case has no index arithmetic left.
+        if (Arity == 1 || (masks[0] & masks[1] & masks[2]) == -1) return loop(-1, -1, -1);
+        loop(masks[0], masks[1], masks[2]);
     }
 
     template <class Get>

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fastsde._cpu as _cpu
 from fastsde.backends.encoding import encode
-from fastsde.backends.interface import Job, Layout, step_and_row_strides
+from fastsde.backends.interface import Job, Layout
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
 from fastsde.program.plan import Plan
@@ -65,9 +65,13 @@ def _code(program: Program | None) -> Any:
     return program and _cpu.Code(*encode(program, _cpu.opcodes, tape_in_place=True))
 
 
-def _describe(array: Tensor, gradient: Tensor | None = None) -> tuple[int, ...]:
-    address = 0 if gradient is None else gradient.data_ptr()
-    return (array.data_ptr(), *step_and_row_strides(array), *(1, 1, *array.shape)[-3:], address)
+def _describe(array: Tensor, gradient: Tensor | None = None) -> tuple[Any, ...]:
+    return (
+        array.data_ptr(),
+        array.shape,
+        array.stride(),
+        0 if gradient is None else gradient.data_ptr(),
+    )
 
 
 def _run(

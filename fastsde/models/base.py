@@ -18,7 +18,18 @@ ACTIVATIONS = ("relu", "tanh", "sigmoid", "silu", "gelu", "elu", "softplus")
 
 # What f and g read, besides their layers and the path.
 _SETTINGS = ("input_channels", "control", "activation", "frequencies", "diffusion", "sigma")
-_DYNAMICS = ("f", "g", "_gamma", "_sigma", "_rates", "_network", "_time_code")
+_DYNAMICS = (
+    "f_and_g",
+    "g_prod",
+    "f_and_g_prod",
+    "f",
+    "g",
+    "_gamma",
+    "_sigma",
+    "_rates",
+    "_network",
+    "_time_code",
+)
 
 
 class ControlledSDE(nn.Module):
@@ -266,8 +277,6 @@ class ControlledSDE(nn.Module):
         if self.noise_type != "diagonal" or (
             hasattr(self, "sigma") and "sigma" not in self._parameters
         ):
-            return False
-        if any(hasattr(self, name) for name in ("f_and_g", "g_prod", "f_and_g_prod")):
             return False
         for name in _DYNAMICS:
             if (

@@ -141,7 +141,8 @@ def with_step(ts: Tensor, dt: Any, device: torch.device) -> Grid:
             ts, dt = both[:-1], both[-1]
     ts, dt = ts.cpu(), check_step_size(dt)
     key = signature(ts)
-    is_short = key and abs(float(ts[-1]) - float(ts[0])) < _MAX_REMEMBERED_STEPS * dt
+    values = _on_host(ts)
+    is_short = key and abs(float(values[-1]) - float(values[0])) < _MAX_REMEMBERED_STEPS * dt
     grid = _remembered_grid(key, dt) if is_short and not _is_transformed() else _new_grid(ts, dt)
     if device.type == "cpu":
         return grid
@@ -180,7 +181,7 @@ def _on_host(ts: Tensor) -> np.ndarray:
     # Under torch.func's transforms every tensor is a wrapper, which .numpy() refuses.
     if _is_transformed():
         return np.array(ts.tolist(), dtype=np.float64 if ts.dtype == torch.float64 else np.float32)
-    return ts.numpy(force=True)
+    return ts.numpy() if ts.is_cpu else ts.cpu().numpy()
 
 
 def _accumulate(start: np.floating, end: np.floating, dt: float) -> np.ndarray:

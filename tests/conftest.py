@@ -28,6 +28,7 @@ def pytest_configure(config):
         (library,) = folder.glob("_cpu.*.so")
         spec = importlib.util.spec_from_file_location("fastsde._cpu", library)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
 
 
 def pytest_generate_tests(metafunc):

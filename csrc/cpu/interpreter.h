@@ -166,7 +166,7 @@ class Interpreter {
             case Op::save:
                 return copy(at(kOnTape + detail[0]), x, x_width * tile_.vectors);
             case Op::restore:
-                return copy(result, at(kOnTape + detail[0]), width * tile_.vectors);
+                return;  // Never encoded: the tape is read in place.
             case Op::load_gradient: {
                 const Operand& table = task_.operands[arrays[0]];
                 const int64_t entry = detail[0] ? step : 0;

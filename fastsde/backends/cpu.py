@@ -62,7 +62,7 @@ def for_device(device: torch.device) -> CpuBackend:
 
 @functools.lru_cache(maxsize=1024)
 def _code(program: Program | None) -> Any:
-    return program and _cpu.Code(*encode(program, _cpu.opcodes, tape_in_place=True))
+    return program and _cpu.Code(*encode(program, _cpu.opcodes))
 
 
 def _describe(array: Tensor, gradient: Tensor | None = None) -> tuple[Any, ...]:

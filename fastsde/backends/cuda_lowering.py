@@ -89,10 +89,10 @@ def round_up(size: int, multiple: int) -> int:
 def lower(program: Program, itemsize: int, fed: bool, checkpoints: bool) -> Lowered:
     """If `fed`, feeders run the sources a step ahead, which takes more shared memory."""
     workers, feeders, inbox_columns = _split(program, fed)
-    code = encode(workers, _OPERATIONS, _ALIGNMENT, tape_in_place=True)
+    code = encode(workers, _OPERATIONS, _ALIGNMENT)
     translator = _Translator(code.register_columns)
     body = translator.commands(code)
-    feed = translator.commands(encode(feeders, _OPERATIONS, _ALIGNMENT, tape_in_place=True))
+    feed = translator.commands(encode(feeders, _OPERATIONS, _ALIGNMENT))
 
     prologue, loop = body[: code.invariant_count], body[code.invariant_count :]
     epilogue, column = [], 0

@@ -23,16 +23,14 @@ class Code(NamedTuple):
     register_columns: int
 
 
-def encode(
-    program: Program, opcodes: Sequence[str], alignment: int = 1, tape_in_place: bool = False
-) -> Code:
+def encode(program: Program, opcodes: Sequence[str], alignment: int = 1) -> Code:
     """`opcodes` lists the engine's operations in order.
 
     Registers start at multiples of `alignment`, and are reused only for values of the same width,
     which the CUDA engine's barriers and padding rely on.
 
-    With `tape_in_place`, taped values are computed into and read from the tape itself, so only
-    states are ever copied there.
+    Taped values are computed into and read from the tape itself, so only states are ever copied
+    there, and no `restore` is left to run.
     """
     program = _fuse(_copy_swapped_states(program))
     nodes, state_count = program.nodes, len(program.next_states)
@@ -43,7 +41,7 @@ def encode(
 
     places: dict[int, int] = {}
     skipped = set(range(state_count))
-    for position, node in enumerate(nodes if tape_in_place else ()):
+    for position, node in enumerate(nodes):
         if node.op == "restore" or (node.op == "save" and node.args[0] >= state_count):
             places[node.args[0] if node.args else position] = ON_TAPE + node.detail[0]
             skipped.add(position)

@@ -19,21 +19,18 @@
 
 namespace fastsde::cpu {
 
-extern const InstructionSet baseline;
-#ifdef FASTSDE_X86
-extern const InstructionSet avx2, avx512;
-#endif
+extern const InstructionSet baseline, avx2, avx512;
 
 const std::vector<const InstructionSet*>& instruction_sets() {
     static const auto sets = [] {
         std::vector<const InstructionSet*> found;
-#ifdef FASTSDE_X86
-        if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-            if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
-                found.push_back(&avx512);
-            }
-            found.push_back(&avx2);
+#ifdef FASTSDE_AVX512
+        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+            found.push_back(&avx512);
         }
+#endif
+#ifdef FASTSDE_AVX2
+        if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2);
 #endif
         found.push_back(&baseline);
         return found;

@@ -192,6 +192,7 @@ FUNCTIONS = {
     "sharp softplus": lambda x: F.softplus(x, 3, 5),
     "scaled elu": lambda x: F.elu(x, 0.5),
     "clamp": lambda x: torch.clamp(x, -1, 1),
+    "clamp to a varying bound": lambda x: torch.clamp(x, min=2 * x - 1),
     "clamp below": lambda x: torch.clamp(x, min=0),
     **{f"power {p}": lambda x, p=p: torch.pow(x, p) for p in (0, 0.5, 1, 3, -2, 1.5)},
 }

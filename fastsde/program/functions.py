@@ -18,6 +18,8 @@ Operand = Any
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _LARGEST_UNROLLED_POWER = 8
+# On a bound, x used to get the whole gradient. Now it gets none, or half if the bound is a tensor.
+_CLAMP_SHARES_TIES = torch.__version__ >= "2.14"
 
 
 def _primitive(op: str) -> Callable[..., Operand]:
@@ -49,11 +51,16 @@ def _pow(base: Operand, exponent: Operand) -> Operand:
 def _clamp(x: Operand, min: Operand = None, max: Operand = None) -> Operand:
     low = -math.inf if min is None else min
     high = math.inf if max is None else max
-    # The gradient is x's on the closed interval, a bound's beyond it, and nobody's at NaN.
-    clamped = (x < low).choose(low, (x <= math.inf).choose(x, x.unary("detach")))
+    # The gradient is x's inside the interval, a bound's beyond it, and nobody's at NaN.
+    inside = (x <= math.inf).choose(x, x.unary("detach"))
+    clamped = (x < low).choose(low, inside)
     clamped = (clamped > high).choose(high, clamped)
     for bound in (min, max):
-        if hasattr(bound, "tracer"):
+        is_tensor = hasattr(bound, "tracer")
+        if bound is not None and _CLAMP_SHARES_TIES:
+            tie = x.equals(bound) * (_primitive("less")(low, high) if is_tensor else 1)
+            clamped = tie.choose(0.5 * x + 0.5 * bound if is_tensor else bound, clamped)
+        if is_tensor:
             clamped = bound.equals(bound).choose(clamped, math.nan)
     return clamped
 

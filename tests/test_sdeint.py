@@ -207,6 +207,15 @@ def test_adaptive_steps_and_log_ode_go_to_torchsde():
     assert assert_equals_torchsde(sde, y0, method="log_ode", bm=bm)
 
 
+def test_a_sliver_of_a_step_does_not_overflow_torchsdes_stack():
+    # The 101st step is the first by which torchsde's Brownian motion would size its tree.
+    ts = torch.tensor([0, 100 / 128 + 1e-15], dtype=torch.float64)
+    sde, y0 = Neural("diagonal", "stratonovich"), initial_state(2, 3)
+    assert (
+        fastsde.sdeint(sde, y0, ts, method="log_ode", dt=1 / 128, backend="torch").isfinite().all()
+    )
+
+
 def test_explain():
     sde, y0, _, times = model_with_path(GSDE)
     report = fastsde.explain(sde, y0, times, method="euler", dt=0.125)

@@ -17,6 +17,7 @@ from fastsde.solver import dispatch, equation, grid, logqp, problem
 
 DEFAULT_DT = 1e-3
 _SUSPICIOUS_STEPS = 100_000
+_ASSUMED_ADAPTIVE_STEPS = 10_000
 _OUR_ARGUMENTS = ("backend", "seed", "unused_kwargs")
 _AREAS = {"srk": "space-time", "log_ode": "foster"}
 
@@ -171,7 +172,7 @@ def _hand_over(call: Call, reason: str) -> Any:
     given = call.arguments
     sde, y0, ts = call.equation_and_start()
     grid.check_increasing(ts)
-    grid.check_step_size(given["dt"])
+    dt = grid.check_step_size(given["dt"])
     if not given["adaptive"]:
         grid.with_step(ts, given["dt"], y0.device)  # Refuses time that cannot advance.
     dispatch.refuse_if_named(given["backend"], reason)
@@ -179,12 +180,16 @@ def _hand_over(call: Call, reason: str) -> Any:
     if given["bm"] is None and len(ts) > 1:
         # torchsde would seed its own from NumPy, out of reach of `seed` and torch.manual_seed.
         seed = problem.as_seed(given["seed"], y0.device)
+        # Left to guess the step size, it can overflow the stack after one sliver of a step.
+        if given["adaptive"]:
+            dt = float(ts[-1] - ts[0]) / _ASSUMED_ADAPTIVE_STEPS
         arguments["bm"] = BrownianInterval(
             ts[0],
             ts[-1],
             size=(len(y0), sde.check_by_calling(ts[0], y0, None)),
             dtype=y0.dtype,
             device=y0.device,
+            dt=dt,
             entropy=int(problem.random_seed(y0.device) if seed is None else seed) % 2**64,
             levy_area_approximation=_AREAS.get(
                 given["method"] or problem.default_method(sde), "none"

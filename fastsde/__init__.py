@@ -19,6 +19,13 @@ from torchsde import (
 
 from fastsde.errors import FallbackWarning
 from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
+from fastsde.paths import (
+    causal_fill,
+    hermite_cubic_coefficients_with_backward_differences,
+    linear_interpolation_coeffs,
+    natural_cubic_coeffs,
+    observation_intensity,
+)
 from fastsde.solver.explain import explain
 from fastsde.solver.patch import patch
 from fastsde.solver.sdeint import sdeint, sdeint_adjoint
@@ -43,7 +50,12 @@ __all__ = [
     "SDEIto",
     "SDEStratonovich",
     "brownian_interval_like",
+    "causal_fill",
     "explain",
+    "hermite_cubic_coefficients_with_backward_differences",
+    "linear_interpolation_coeffs",
+    "natural_cubic_coeffs",
+    "observation_intensity",
     "patch",
     "sdeint",
     "sdeint_adjoint",

@@ -31,7 +31,7 @@ class ControlPath(NamedTuple):
                 f"but cubic coefficients for {times.shape[0]} times and "
                 f"{channels} input channels have shape (batch, {times.shape[0] - 1}, "
                 f"{4 * channels}). Make them "
-                "with torchcde.hermite_cubic_coefficients_with_backward_differences(x, times)."
+                "with fastsde.hermite_cubic_coefficients_with_backward_differences(x, times)."
             )
         grid.check_increasing(times, "times")
         return ControlPath(coeffs, times.to(coeffs.device, non_blocking=True).contiguous())

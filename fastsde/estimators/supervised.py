@@ -1,0 +1,263 @@
+"""What the classifier and the regressor share: one answer for each whole series."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sktime.base import BasePanelMixin
+from torch import Tensor
+
+from fastsde.estimators import options
+from fastsde.estimators.encoding import Encoder, Paths
+from fastsde.estimators.networks import FinalStateNetwork, Head, make_sde
+from fastsde.estimators.panel import Panel
+from fastsde.estimators.randomness import as_seed, next_seed, seeded_layers
+from fastsde.estimators.training import Settings, train
+
+_SERIES_AT_ONCE = 256
+
+
+class SupervisedSDE(BasePanelMixin):
+    _tags: ClassVar[dict[str, Any]] = {
+        "authors": "fastsde developers",
+        "maintainers": "fastsde developers",
+        "capability:multivariate": True,
+        "capability:unequal_length": True,
+        "capability:missing_values": True,
+        "capability:categorical_in_X": False,
+        "capability:random_state": True,
+        "property:randomness": "derandomized",
+    }
+
+    def __init__(
+        self,
+        model: str = "lnsde",
+        random_state: Any = None,
+        *,
+        hidden_channels: int = 32,
+        num_layers: int = 1,
+        model_options: Mapping[str, Any] | None = None,
+        method: str | None = None,
+        horizon: float = 1.0,
+        max_steps: int = 100,
+        interpolation: str = "hermite",
+        intensity: bool = False,
+        dropout: float = 0.1,
+        learning_rate: float = 0.01,
+        last_layer_factor: float = 3.0,
+        batch_size: int = 32,
+        max_epochs: int = 200,
+        patience: int | str | None = "auto",
+        validation_fraction: float = 0.15,
+        n_paths: int = 8,
+        device: str | torch.device = "cpu",
+        verbose: bool = False,
+    ) -> None:
+        self.model = model
+        self.random_state = random_state
+        self.hidden_channels = hidden_channels
+        self.num_layers = num_layers
+        self.model_options = model_options
+        self.method = method
+        self.horizon = horizon
+        self.max_steps = max_steps
+        self.interpolation = interpolation
+        self.intensity = intensity
+        self.dropout = dropout
+        self.learning_rate = learning_rate
+        self.last_layer_factor = last_layer_factor
+        self.batch_size = batch_size
+        self.max_epochs = max_epochs
+        self.patience = patience
+        self.validation_fraction = validation_fraction
+        self.n_paths = n_paths
+        self.device = device
+        self.verbose = verbose
+        super().__init__()
+
+    def fit(self, X: Any, y: Any, *, validation: tuple[Any, Any] | None = None) -> Self:
+        """Trains on the panel X. `validation=(X, y)` is used instead of a held-out share."""
+        y = self._checked_y(y)
+        # sktime's fit first clears every attribute that has no double underscore in its name.
+        self.__validation = validation
+        try:
+            return super().fit(X, y)
+        finally:
+            del self.__validation
+
+    def sample_paths(self, X: Any, n_paths: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Times (steps + 1,), and the latent z at them: (paths, series, steps + 1, hidden).
+
+        Times count from each series' first row, in seconds for dates. z is NaN past a series' end.
+        """
+        self.check_is_fitted()
+        n_paths = self.n_paths if n_paths is None else n_paths
+        options.check({"n_paths": n_paths})
+        coeffs, times, ends = self._encoder.encode(Panel.read(X))
+        network, generator = (
+            self.network_.to(self.device),
+            torch.Generator().manual_seed(self._seed),
+        )
+        coeffs = coeffs.to(self.device)
+        with torch.no_grad():
+            z = torch.stack(
+                [
+                    network.sde(coeffs, times, method=self.method, seed=next_seed(generator)).cpu()
+                    for _ in range(n_paths)
+                ]
+            )
+        z[:, torch.arange(len(times)) > ends[:, None]] = torch.nan
+        return np.arange(len(times)) * self._encoder.spacing, z.numpy()
+
+    def _checked_y(self, y: Any) -> Any:
+        y = np.asarray(y) if isinstance(y, list | tuple | pd.Index | pd.Categorical) else y
+        if y is None or np.asarray(pd.isna(y)).any():
+            raise ValueError("y has missing values. Remove those series from X and y.")
+        return y
+
+    def _check_input(self, X: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        # sktime refuses times that are floats or unsorted, so it checks a stand-in of X's size.
+        stand_in = np.zeros((len(Panel.read(X)), 1, 1))
+        metadata = super()._check_input(stand_in, y, *args, **kwargs)
+        return metadata
+
+    def _convert_X(self, X: Any, X_mtype: str) -> Panel:
+        return Panel.read(X)
+
+    def _fit(self, X: Panel, y: np.ndarray) -> Self:
+        options.check(self.get_params(deep=False))
+        self._seed = as_seed(self.random_state)
+        training, validation = self._split(X, y)
+        self._encoder = Encoder.fit(
+            training[0],
+            max_steps=self.max_steps,
+            horizon=self.horizon,
+            interpolation=self.interpolation,
+            intensity=self.intensity,
+        )
+        self._fit_targets(training[1])
+        self._build()
+        settings = Settings(*(getattr(self, name) for name in Settings._fields))
+        self.history_ = train(
+            self.network_,
+            self.network_.head.last,
+            self._batch_loss,
+            self._examples(*training),
+            validation and self._examples(*validation),
+            settings,
+            self._seed,
+        )
+        return self
+
+    def _split(self, X: Panel, y: np.ndarray) -> tuple[Any, Any]:
+        if self.__validation is not None:
+            held_X, held_y = self.__validation
+            held_X, held_y = Panel.read(held_X), np.asarray(self._checked_y(held_y))
+            if len(held_X) != len(held_y):
+                raise ValueError(
+                    f"validation has {len(held_X)} series but {len(held_y)} values of y."
+                )
+            return (X, y), (held_X, held_y)
+        share = 0 if self.patience is None else self.validation_fraction
+        held = hold_out(self._strata(y), share, self._seed)
+        if not len(held):
+            return (X, y), None
+        kept = np.setdiff1d(np.arange(len(y)), held)
+        return (X.take(kept), y[kept]), (X.take(held), y[held])
+
+    def _build(self) -> None:
+        with seeded_layers(self._seed):
+            self.network_ = self._make_network().float().eval()
+
+    def _make_network(self) -> Any:
+        sde = make_sde(
+            self.model,
+            self._encoder.path_channels,
+            self.hidden_channels,
+            self.num_layers,
+            self.model_options,
+        )
+        head = Head(self.hidden_channels, self._output_count(), self.dropout)
+        return FinalStateNetwork(sde, head, self.method)
+
+    def _encode(self, X: Panel) -> Paths:
+        return self._encoder.encode(X)
+
+    def _examples(self, X: Panel, y: np.ndarray) -> list[Tensor]:
+        coeffs, _, ends = self._encode(X)
+        return [coeffs, ends, self._targets(y)]
+
+    def _batch_loss(self, batch: Sequence[Tensor], generator: torch.Generator) -> Tensor:
+        coeffs, ends, targets = batch
+        times = torch.arange(coeffs.shape[1] + 1, dtype=coeffs.dtype) * self._encoder.dt
+        return self._loss(self.network_(coeffs, times, ends, generator), targets)
+
+    @torch.no_grad()
+    def _outputs(self, X: Panel) -> Tensor:
+        """The head's output on each sample path: (paths, series, outputs)."""
+        options.check({"n_paths": self.n_paths, "device": self.device})
+        network, generator = (
+            self.network_.to(self.device),
+            torch.Generator().manual_seed(self._seed),
+        )
+        pieces = []
+        for coeffs, times, ends in self._in_pieces(X):
+            paths = [network(coeffs, times, ends, generator) for _ in range(self.n_paths)]
+            pieces.append(torch.stack(paths).cpu())
+        return torch.cat(pieces, 1).double()
+
+    def _in_pieces(self, X: Panel) -> Iterator[Paths]:
+        for start in range(0, len(X), _SERIES_AT_ONCE):
+            coeffs, times, ends = self._encode(X.take(np.arange(start, start + _SERIES_AT_ONCE)))
+            yield Paths(coeffs.to(self.device), times, ends.to(self.device))
+
+    def _export(self) -> dict[str, Any]:
+        return {
+            "seed": self._seed,
+            "encoder": dataclasses.asdict(self._encoder),
+            "weights": dict(self.network_.state_dict()),
+            "history": self.history_,
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._seed, self.history_ = state["seed"], state["history"]
+        self._encoder = Encoder(**state["encoder"])
+        self._build()
+        self.network_.load_state_dict(state["weights"])
+        self._y_metadata, self._y_inner_mtype = {"is_univariate": True}, "numpy1D"
+        self._is_fitted = True
+
+    def _strata(self, y: np.ndarray) -> np.ndarray:
+        """Groups that the held-out series are drawn from in proportion."""
+        raise NotImplementedError
+
+    def _fit_targets(self, y: np.ndarray) -> None:
+        """Learns what `_targets` needs."""
+
+    def _targets(self, y: np.ndarray) -> Tensor:
+        raise NotImplementedError
+
+    def _output_count(self) -> int:
+        raise NotImplementedError
+
+    def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def get_test_params(cls, parameter_set: str = "default") -> list[dict[str, Any]]:
+        """Small settings for sktime's check_estimator."""
+        small = {"hidden_channels": 4, "max_epochs": 1, "max_steps": 8, "n_paths": 2}
+        return [small, {**small, "model": "gsde", "interpolation": "causal", "intensity": True}]
+
+
+def hold_out(strata: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """Sorted positions of about `share` of each stratum. Every stratum keeps a member."""
+    order = np.random.default_rng(seed).permutation(len(strata))
+    order = order[np.argsort(strata[order], kind="stable")]
+    is_spare = np.r_[False, strata[order][1:] == strata[order][:-1]]
+    spare = order[is_spare]
+    count = min(round(share * len(strata)), len(spare))
+    return np.sort(spare[((np.arange(count) + 0.5) * len(spare) / max(count, 1)).astype(int)])

@@ -1,0 +1,41 @@
+"""What a caller can say about a file. Each is a keyword of `read` and an option of the commands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+CHOICES = {
+    "decimal": (".", ","),
+    "spellings": ("keep", "merge"),
+    "repeated_times": ("mean", "first", "last"),
+    "changing_labels": ("first", "last"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    regression: bool = False
+    require_labels: bool = True
+    series_column: str | None = None
+    time_column: str | None = None
+    label_column: str | None = None
+    channels: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    encoding: str = "utf-8-sig"
+    separator: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+    missing: Sequence[str] = ()
+    skip_lines: Sequence[int] = ()
+    spellings: str | None = None
+    repeated_times: str | None = None
+    changing_labels: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ValueError(f"{name} is {value!r}, but must be one of {choices}.")
+        for name in ("channels", "ignore", "missing", "skip_lines"):
+            if isinstance(value := getattr(self, name), str | int):
+                raise TypeError(f"{name} must be a list, such as [{value!r}].")
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\n\r'):
+            raise ValueError(f"The separator is {self.separator!r}, but must be one character.")

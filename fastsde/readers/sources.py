@@ -1,0 +1,86 @@
+"""Choosing the reader for a file or a name."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fastsde.readers.arff import read_arff
+from fastsde.readers.long_table import read_long_table
+from fastsde.readers.named import data_set_files
+from fastsde.readers.options import Options
+from fastsde.readers.panel import Data
+from fastsde.readers.text import read_lines
+from fastsde.readers.ts import read_ts
+from fastsde.readers.ucr import is_ucr, read_ucr
+
+_BINARY = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".zip", ".gz", ".xz", ".npy", ".pt")
+
+
+def read(source: str | os.PathLike[str], *, split: str | None = None, **options: Any) -> Data:
+    """Series and labels from an sktime data set's name, a .ts, .tsv or .arff file, or a long CSV.
+
+    X is a DataFrame with the sorted index (series, time), a float column for each channel and NaN
+    for gaps. y has a label for each series, in that order: text, or floats with `regression=True`
+    or where the file declares numeric targets. With `require_labels=False`, y is None unless every
+    series has a label.
+
+    `split` is "train" or "test", for a named data set. The default is both, training series first.
+    The other options are those of the commands (docs/command-line.md): `--date-format` is
+    `date_format`, and options with several values take a list.
+    """
+    settings = Options(**options)
+    if is_file(source):
+        if split is not None:
+            raise ValueError(f"{source} is a file, and only a named data set has splits.")
+        return _read_file(Path(source), settings)
+    if split not in (None, "train", "test"):
+        raise ValueError(f"split is {split!r}, but must be 'train', 'test' or None.")
+    files = data_set_files(os.fspath(source))
+    if split is not None:
+        return _read_file(files[split], settings)
+    return join(*(_read_file(path, settings) for path in files.values()))
+
+
+def is_file(source: str | os.PathLike[str]) -> bool:
+    """Whether `source` means a file rather than a data set's name."""
+    return Path(source).is_file() or not (isinstance(source, str) and source.isalnum())
+
+
+def join(first: Data, second: Data) -> Data:
+    """The series of both, numbered from 0."""
+    frames, count = [], 0
+    for X, _ in (first, second):
+        codes, ids = pd.factorize(X.index.get_level_values(0))
+        levels = [codes + count, X.index.get_level_values(1)]
+        frames.append(X.set_axis(pd.MultiIndex.from_arrays(levels, names=X.index.names)))
+        count += len(ids)
+    if first[1] is None or second[1] is None:
+        return pd.concat(frames), None
+    return pd.concat(frames), np.concatenate([first[1], second[1]])
+
+
+def _read_file(path: Path, options: Options) -> Data:
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file {path}.")
+    suffix = path.suffix.casefold()
+    try:
+        if not path.is_file():
+            raise ValueError("it is a folder, a pipe or a device. Name a file.")
+        if suffix in _BINARY:
+            raise ValueError("only text is read. Unpack it, or save it as CSV.")
+        lines = read_lines(path, options)
+        if suffix == ".ts":
+            return read_ts(path, lines, options)
+        if suffix == ".arff":
+            return read_arff(lines, options)
+        if suffix == ".tsv" and is_ucr(lines, options):
+            return read_ucr(lines, options)
+        return read_long_table(lines, options)
+    except ValueError as cause:
+        error = ValueError(f"{path}: {cause}")
+        if " --" in str(cause):
+            error.add_note("In Python, an option such as --date-format is read(date_format=...).")
+        raise error from None

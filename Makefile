@@ -23,7 +23,7 @@ $(VENV)/.installed: $(BUILD_FILES) $(filter csrc/%,$(CXX_SOURCES))
 	touch $@
 
 demo: install
-	$(BIN)/python examples/basic_motions.py
+	$(BIN)/python -m fastsde train BasicMotions --drop 0.5 --output demo.npz --plot demo.png
 
 bench: install
 	$(BIN)/pytest bench/ --benchmark-only

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import torchcde
 import torchsde
 from sktime.datasets import load_basic_motions
 from torch import Tensor, nn
@@ -34,7 +33,7 @@ def load() -> list[tuple[Tensor, Tensor]]:
     data = []
     for x, (_, labels) in zip(series, splits, strict=True):
         path = torch.cat([TIMES.expand(len(x), -1)[..., None], (x - mean) / scale], -1)
-        coeffs = torchcde.hermite_cubic_coefficients_with_backward_differences(path, TIMES)
+        coeffs = fastsde.hermite_cubic_coefficients_with_backward_differences(path, TIMES)
         data.append((coeffs, torch.tensor(classes.searchsorted(labels))))
     return data
 

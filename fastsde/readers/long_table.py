@@ -30,7 +30,9 @@ def read_long_table(lines: list[str], options: Options) -> panel.Data:
     table = _named_columns(*read_table(lines, separator, start=start), options)
     roles = _roles(list(table.columns), options)
     others = [name for name in table.columns if name not in roles.values()]
-    ignored = [name for name in options.ignore if folded(name) in map(folded, others)]
+    keys = {folded(name) for name in others}
+    # Where the channels are listed, a column to ignore need not be there.
+    ignored = [name for name in options.ignore if not options.channels or folded(name) in keys]
     channels = panel.chosen(others, dataclasses.replace(options, ignore=ignored))
     for name in channels:
         _check_not_text(table[name], options)
@@ -90,10 +92,11 @@ def _named_columns(table: pd.DataFrame, widths: pd.Series, options: Options) -> 
         raise ValueError("it has no rows below a line of column names.")
     names, rows = table.iloc[0], table.iloc[1:]
     names = names[names != ""]
-    if len(names) < 3:
+    if len(names) < 3 or sum(not is_number(name) for name in names) < 2:
         raise ValueError(
-            f"line {table.index[0]} has only the columns {listed(names)}, but a series id, a time "
-            "and a channel are needed. Pass --separator if it is none of , ; | and tab."
+            f"line {table.index[0]} has {listed(names, 4)}, not the names of a series id, a time "
+            "and a channel. Add them, or pass --separator if it is none of , ; | and tab. "
+            "(A UCR .tsv file has no names: pass --skip-lines for what stands above its rows.)"
         )
     width = names.index[-1] + 1
     misfits = (widths.iloc[1:] < width) | (rows.iloc[:, widths.iloc[0] :] != "").any(axis=1)

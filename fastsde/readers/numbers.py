@@ -41,7 +41,7 @@ def is_number(text: str) -> bool:
 
 
 def is_gap(text: str, options: Options, gaps: frozenset[str] = NUMERIC_GAPS) -> bool:
-    return text.casefold() in gaps or text in options.missing
+    return text.casefold() in gaps or text in options.na_values
 
 
 def decimal_mark(table: pd.DataFrame, separator: str, options: Options) -> str:
@@ -85,8 +85,8 @@ def to_numbers(
 
 
 def without_markers(values: np.ndarray, options: Options) -> np.ndarray:
-    """With `missing=["-999"]`, -999.0 is a gap too."""
-    markers = [value for text in options.missing if (value := number(text, ".")) is not None]
+    """With `na_values=["-999"]`, -999.0 is a gap too."""
+    markers = [value for text in options.na_values if (value := number(text, ".")) is not None]
     return np.where(np.isin(values, markers), np.nan, values)
 
 
@@ -99,6 +99,6 @@ def _not_a_number(text: str, line: int, decimal: str) -> str:
         )
     word = shlex.quote(text) if text.isprintable() and len(text) <= 40 else "TEXT"
     return (
-        f"{shown(text)} is not a finite number. Correct it, or pass --missing={word} if it marks "
-        f"a gap, or --skip-lines {line}."
+        f"{shown(text)} is not a finite number. Correct it, or pass --na-values={word} if it "
+        f"marks a gap, or --skip-lines {line}."
     )

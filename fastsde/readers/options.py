@@ -24,7 +24,7 @@ class Options:
     separator: str | None = None
     decimal: str | None = None
     date_format: str | None = None
-    missing: Sequence[str] = ()
+    na_values: Sequence[str] = ()
     skip_lines: Sequence[int] = ()
     spellings: str | None = None
     repeated_times: str | None = None
@@ -34,7 +34,7 @@ class Options:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in (None, *choices):
                 raise ValueError(f"{name} is {value!r}, but must be one of {choices}.")
-        for name in ("channels", "ignore", "missing", "skip_lines"):
+        for name in ("channels", "ignore", "na_values", "skip_lines"):
             if isinstance(value := getattr(self, name), str | int):
                 raise TypeError(f"{name} must be a list, such as [{value!r}].")
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\n\r'):

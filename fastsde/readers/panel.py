@@ -31,7 +31,10 @@ def find(name: str, names: Sequence[str]) -> str:
     """The column that `name` means: spelt exactly so, or else in another letter case."""
     matches = [name] if name in names else [each for each in names if folded(each) == folded(name)]
     if len(matches) != 1:
-        raise ValueError(f"it has no column {shown(name)}. Its columns are {listed(names, 20)}.")
+        raise ValueError(
+            f"it has no channel {shown(name)}, only {listed(names, 20)}. Add it (blank if it was "
+            "not observed), or name those to read with --channels."
+        )
     return matches[0]
 
 

@@ -14,7 +14,7 @@ from fastsde.readers.options import Options
 from fastsde.readers.panel import Data
 from fastsde.readers.text import read_lines
 from fastsde.readers.ts import read_ts
-from fastsde.readers.ucr import is_ucr, read_ucr
+from fastsde.readers.ucr import read_ucr, ucr_separator
 
 _BINARY = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".zip", ".gz", ".xz", ".npy", ".pt")
 
@@ -76,8 +76,8 @@ def _read_file(path: Path, options: Options) -> Data:
             return read_ts(path, lines, options)
         if suffix == ".arff":
             return read_arff(lines, options)
-        if suffix == ".tsv" and is_ucr(lines, options):
-            return read_ucr(lines, options)
+        if suffix == ".tsv" and (separator := ucr_separator(lines, options)):
+            return read_ucr(lines, separator, options)
         return read_long_table(lines, options)
     except ValueError as cause:
         error = ValueError(f"{path}: {cause}")

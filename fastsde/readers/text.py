@@ -70,9 +70,15 @@ def read_table(
             na_filter=False,
             skip_blank_lines=False,
         )
-    except (csv.Error, pd.errors.ParserError):
-        line = numbers[min(len(widths), len(numbers) - 2 + (rows.line_num < len(lines)))]
-        raise ValueError(f"line {line} opens a quotation ({quote}) that is never closed.") from None
+    except csv.Error:
+        raise ValueError(
+            f"line {numbers[-1]} has a cell of over {csv.field_size_limit():,} characters. "
+            f"Close its quotation ({quote}), or pass the right --separator."
+        ) from None
+    except pd.errors.ParserError:
+        raise ValueError(
+            f"line {numbers[-2]} opens a quotation ({quote}) that is never closed."
+        ) from None
     codes, texts = pd.factorize(table.to_numpy().ravel())
     cells = np.array([tidy(text) for text in texts], dtype=object)[codes].reshape(table.shape)
     filled = (cells != "").any(axis=1)

@@ -9,15 +9,18 @@ from fastsde.readers.panel import Data, from_arrays
 from fastsde.readers.text import read_table
 
 
-def is_ucr(lines: list[str], options: Options) -> bool:
-    """Whether a .tsv file starts with values, where a long table has column names."""
-    first = next((line for line in lines if line.strip("\t ")), "")
-    cells = [cell.strip(' "') for cell in first.rstrip().split(options.separator or "\t")[1:]]
-    return 2 * sum(is_number(cell) or is_gap(cell, options) for cell in cells) > len(cells)
+def ucr_separator(lines: list[str], options: Options) -> str | None:
+    """What parts the first line's values. None if it has none, as in a long table's header."""
+    first = next(line for line in lines if line.strip())
+    for separator in options.separator or "\t;,":
+        cells = [cell.strip(' "') for cell in first.rstrip().split(separator)[1:]]
+        values = [is_number(cell) or is_gap(cell, options) for cell in cells if cell]
+        if 2 * sum(values) > len(values):
+            return separator
+    return None
 
 
-def read_ucr(lines: list[str], options: Options) -> Data:
-    separator = options.separator or "\t"
+def read_ucr(lines: list[str], separator: str, options: Options) -> Data:
     table, widths = read_table(lines, separator)
     if len(odd := widths[widths != widths.iloc[0]]):
         raise ValueError(
@@ -27,7 +30,7 @@ def read_ucr(lines: list[str], options: Options) -> Data:
     table = table.loc[:, : np.flatnonzero((table != "").any())[-1]]
     cells = table.iloc[:, 1:]
     # The archive's numbers have points, so only commas raise the question.
-    has_commas = any("," in line for line in lines)
+    has_commas = "," in "".join(cells.to_numpy().ravel())
     decimal = decimal_mark(cells, separator, options) if has_commas else options.decimal or "."
     values = to_numbers(
         cells.to_numpy().ravel(), cells.index.repeat(cells.shape[1]), decimal, options

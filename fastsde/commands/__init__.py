@@ -1,0 +1,1 @@
+"""The commands that train and predict. Only `arguments` loads without the estimators extra."""

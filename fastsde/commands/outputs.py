@@ -1,0 +1,70 @@
+"""Where results go: places checked before the work starts, and tables whose text stays text."""
+
+import contextlib
+import csv
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from fastsde.files import replacing
+from fastsde.readers.named import data_set_files
+from fastsde.readers.sources import is_file
+
+PICTURES = (".png", ".svg", ".pdf")
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_SIGNED_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
+
+
+class _TrialOver(Exception):
+    pass
+
+
+def check_places(
+    inputs: Iterable[str | Path | None], output: Path | None, plot: Path | None = None
+) -> None:
+    if plot and plot.suffix.casefold() not in PICTURES:
+        raise ValueError(f"Cannot draw {plot}: its name must end in one of {', '.join(PICTURES)}.")
+    if plot and output and os.path.realpath(plot) == os.path.realpath(output):
+        raise ValueError(f"--output and --plot are both {plot}. Give them different names.")
+    sources = [
+        path
+        for source in filter(None, inputs)
+        for path in ([Path(source)] if is_file(source) else data_set_files(str(source)).values())
+    ]
+    for path in filter(None, (output, plot)):
+        if path.exists() and any(each.exists() and each.samefile(path) for each in sources):
+            raise ValueError(f"Cannot write {path}: it is one of the inputs. Choose another name.")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise PermissionError(f"Cannot write {path}: it is read-only. Choose another name.")
+        try:
+            with contextlib.suppress(_TrialOver), replacing(path):
+                raise _TrialOver
+        except OSError as error:
+            if error.strerror:
+                raise OSError(f"Cannot write {path}: {error.strerror}.") from error
+            raise
+
+
+def as_text(value: object) -> object:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    if isinstance(value, str) and _FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value
+
+
+def write_csv(table: pd.DataFrame, path: Path | None) -> None:
+    """To standard output if there is no path."""
+    text = table.map(as_text).to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    if path is None:
+        print(text, end="", flush=True)
+        return
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def printable(text: object) -> str:
+    """One line, with control characters spelt out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

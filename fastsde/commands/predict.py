@@ -1,0 +1,49 @@
+"""`fastsde predict`."""
+
+import argparse
+import re
+import sys
+
+import pandas as pd
+
+from fastsde.commands import data, fitting
+from fastsde.commands.arguments import READING, given
+from fastsde.commands.outputs import check_places, write_csv
+from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor, load
+
+
+def run(arguments: argparse.Namespace) -> None:
+    estimator = load(arguments.model, device=arguments.device)
+    if not isinstance(estimator, NeuralSDEClassifier | NeuralSDERegressor):
+        raise ValueError(
+            f"{arguments.model} holds a {type(estimator).__name__}, and this command takes a "
+            "classifier or a regressor. Use it from Python: fastsde.estimators.load."
+        )
+    check_places([arguments.model, arguments.data], arguments.output)
+    is_regression = isinstance(estimator, NeuralSDERegressor)
+    options = {**given(arguments, READING), "regression": is_regression, "require_labels": False}
+    examples = data.read_like(arguments.data, arguments.split, estimator._encoder.channels, options)
+
+    table = pd.DataFrame({"series": examples.ids})
+    if is_regression:
+        table["prediction"] = estimator.predict(examples.X)
+    else:
+        chances = estimator.predict_proba(examples.X)
+        table["prediction"] = estimator.classes_[chances.argmax(1)]
+        names = [f"p({name})" for name in estimator.classes_]
+        table = table.join(pd.DataFrame(chances.round(6), columns=names))
+    order = sorted(table.index, key=lambda row: _natural(str(examples.ids[row])))
+    write_csv(table.loc[order], arguments.output)
+
+    if examples.y is not None and examples.is_regression == is_regression:
+        value = fitting.score(estimator, examples, table["prediction"].to_numpy())
+        print(
+            f"Against the labels of these {len(table)} series, {fitting.metric(examples)}: "
+            f"{fitting.figure(value, examples)}",
+            file=sys.stderr,
+        )
+
+
+def _natural(text: str) -> str:
+    """Sorts 2 before 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text)

@@ -1,0 +1,54 @@
+"""`fastsde train`."""
+
+import argparse
+import time
+from pathlib import Path
+
+from fastsde.commands import data, fitting
+from fastsde.commands.outputs import check_places, printable
+from fastsde.estimators import save
+
+
+def run(arguments: argparse.Namespace) -> None:
+    check_places([arguments.data, arguments.test], arguments.output, arguments.plot)
+    seed, rate, model = arguments.seed, arguments.drop, arguments.model.upper()
+    training, test = data.read_to_learn(arguments)
+    if test is None:
+        training, test = data.split_off_test(training, arguments, seed)
+    training = training.thinned(rate, seed)
+    name = printable(Path(arguments.data).name)
+    print(f"{name}: {_describe(training)}.", flush=True)
+
+    start = time.perf_counter()
+    estimator = fitting.fit(training, arguments, arguments.model, seed, not arguments.quiet)
+    epochs, seconds = len(estimator.history_["train_loss"]), time.perf_counter() - start
+    print(f"Trained {model} for {epochs} epochs in {seconds:.1f} s.")
+    save(estimator, arguments.output)
+    print(f"Saved the model as {printable(arguments.output)}.")
+
+    title = f"{name}: {model}" + (f", {rate:.0%} of the values dropped" if rate else "")
+    if test is None:
+        print("For a test score, pass --test DATA or --test-fraction 0.2.")
+    else:
+        test = test.thinned(rate, seed + 1)
+        metric, value = fitting.metric(test), fitting.figure(fitting.score(estimator, test), test)
+        dropped = f", with {rate:.0%} of the values dropped" if rate else ""
+        print(f"Test {metric} on {len(test.y)} series{dropped}: {value}")
+        title += f", test {metric} {value}"
+    if arguments.plot:
+        from fastsde.commands.plots import draw_training
+
+        draw_training(estimator, test or training, title, arguments.plot)
+        print(f"Saved sample paths and learning curves as {printable(arguments.plot)}.")
+
+
+def _describe(examples: data.Examples) -> str:
+    lengths = examples.X.groupby(level=0).size()
+    span = " to ".join(map(str, sorted({lengths.min(), lengths.max()})))
+    names = [printable(name) for name in examples.X.columns]
+    channels = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")
+    task = "numeric targets" if examples.is_regression else f"{len(set(examples.y))} classes"
+    return (
+        f"{len(lengths)} training series of {span} times, {task}, "
+        f"{examples.X.isna().mean(axis=None):.0%} missing. Channels: {channels}"
+    )

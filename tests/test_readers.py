@@ -1,0 +1,348 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sktime import datasets
+from sktime.datatypes import check_is_mtype
+
+from fastsde.readers import read, text
+
+NAN = np.nan
+CSV = """\
+series,time,pulse,heat,label
+007,0,1200.5,-0.25,Up
+007,2,,1.5,Up
+7,0,3,4,Down
+7,1,5.75,,Down
+"""
+VALUES = [[1200.5, -0.25], [NAN, 1.5], [3, 4], [5.75, NAN]]
+TS = """\
+# A comment
+@problemName Sample
+@timeStamps false
+@missing true
+@univariate false
+@dimensions 2
+@equalLength true
+@seriesLength 2
+@classLabel true Up Down
+@data
+1200.5,?:-0.25,1.5:Up
+3,5.75:4,?:Down
+"""
+STAMPED = TS.replace("Stamps false", "Stamps true").split("1200.5")[0] + (
+    "(0.5,1),(2,3):(0.5,4),(1,?):Up\n(1,6),(0,5):(0,7),(1,8):Down\n"
+)
+RELATIONAL = """\
+% Rows follow @data.
+@relation sample
+@attribute bag relational
+@attribute first numeric
+@attribute second numeric
+@end bag
+@attribute kind {Up, 'Down'}
+@data
+'1200.5,?\\n-0.25,1.5',Up
+"3,5.75\\n4,?", 'Down'
+%
+"""
+FLAT = """\
+@RELATION sample
+@ATTRIBUTE first REAL
+@ATTRIBUTE 'the second' NUMERIC
+@ATTRIBUTE kind {01,'a, b'}
+@DATA
+1.5,?,01
+3, 4,'a, b'
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(contents, suffix=".csv", **options):
+        path = tmp_path / f"sample{suffix}"
+        path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        return read(path, **options)
+
+    return load
+
+
+def with_times(*times):
+    return "id,date,x,class\n" + "".join(f'a,"{time}",{n},up\n' for n, time in enumerate(times))
+
+
+def semicolons(*values):
+    return "id;t;x;label\n" + "".join(f"a;{n};{value};up\n" for n, value in enumerate(values))
+
+
+HEADER, *ROWS = CSV.splitlines(keepends=True)
+SAVED = {
+    "clean": CSV,
+    "German Excel": "\ufeff" + CSV.replace(",", ";").replace(".", ",").replace("\n", "\r\n"),
+    "thousands points": CSV.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+    "thousands spaces": CSV.replace(",", ";").replace(".", ",").replace("1200", "1\xa0200"),
+    "thousands commas": CSV.replace("1200.5", '"1,200.5"'),
+    "tabs, old Mac": CSV.replace(",", "\t").replace("\n", "\r"),
+    "blank rows": "\n" + HEADER + " \n" + ",,,,\n".join(ROWS) + "\n\n",
+    "titles": 'sep=,\nExported by "Lab, 2\n\n' + CSV,
+    "letter case": "Series ID,TIME,pulse,heat,Label\n" + "".join(ROWS),
+    "unsorted": HEADER + "".join(ROWS[n] for n in (3, 1, 2, 0)),
+    "spaces": CSV.replace(",", " , "),
+    "NA spellings": CSV.replace(",,1", ",#N/A,1").replace(",,D", ",null,D"),
+    "trailing separator": CSV.replace("\n", ",\n"),
+    "row numbers": "," + HEADER + "".join(f"{n},{row}" for n, row in enumerate(ROWS)),
+    "label given once": CSV.replace("1.5,Up", "1.5,"),
+    "typography": CSV.replace("-0.25", "\u22122.5E-1").replace(",3,", ",\uff13,"),
+    "times with points": CSV.replace(",0,", ",0.0,"),
+}
+
+
+@pytest.mark.parametrize("contents", SAVED.values(), ids=SAVED)
+def test_a_csv_reads_the_same_however_it_was_saved(load, contents):
+    X, y = load(contents)
+    assert X.index.tolist() == [("007", 0), ("007", 2), ("7", 0), ("7", 1)]
+    assert X.columns.tolist() == ["pulse", "heat"]
+    np.testing.assert_array_equal(X, VALUES)
+    assert y.tolist() == ["Up", "Down"]
+    assert check_is_mtype(X, "pd-multiindex")
+
+
+CURED = [
+    (CSV.encode("utf-16"), "not utf-8-sig text.*--encoding", {"encoding": "utf-16"}),
+    (CSV.replace(",", ":"), "--separator", {"separator": ":"}),
+    (CSV.replace("series", "who"), "no series column.*--series-column", {"series_column": "WHO"}),
+    (CSV.replace("time", "hour"), "no time column.*--time-column", {"time_column": "hour"}),
+    (CSV.replace("label", "way"), "no label column.*--label-column", {"label_column": "way"}),
+    (CSV.replace("heat", "T"), "'time', 'T' could be.*--time-column", {"time_column": "time"}),
+    (CSV.replace("\n", ",note\n"), "'note' holds no numbers.*--ignore", {"ignore": ["note"]}),
+    (HEADER + ",s,bpm,K,\n" + "".join(ROWS), "line 2 .*--skip-lines 2", {"skip_lines": [2]}),
+    (CSV + "Total,,1209.25,5.25,\n", "line 6 has no time", {"skip_lines": [6]}),
+    (
+        CSV.replace(",,1", ",#REF!,1"),
+        "line 3, column 'pulse'.*--na-values",
+        {"na_values": ["#REF!"]},
+    ),
+    (CSV.replace(",,1", ",inf,1"), "'inf' is not a finite", {"na_values": ["inf"]}),
+    (CSV + "7,1,9,,Down\n", "time 1 twice, on lines 5 and 6", {"repeated_times": "first"}),
+    (CSV.replace("25,Up", "25,Down"), "'Down' on line 2, but 'Up'", {"changing_labels": "last"}),
+    (CSV.replace("1.5,Up", "1.5,up"), "'Up' .line 2. and 'up' .line 3.", {"spellings": "merge"}),
+]
+
+
+@pytest.mark.parametrize(("contents", "message", "options"), CURED, ids=range(len(CURED)))
+def test_an_error_names_the_option_that_gives_the_clean_result(load, contents, message, options):
+    with pytest.raises(ValueError, match=rf"sample\.csv: .*{message}"):
+        load(contents)
+    X, y = load(contents, **options)
+    np.testing.assert_array_equal(X, VALUES)
+    assert y.tolist() == ["Up", "Down"]
+
+
+REFUSED = [
+    (".csv", "", "is empty"),
+    (".csv", HEADER, "no rows"),
+    (".csv", "".join(ROWS), "line 1 has '007'.*not the names of"),
+    (".csv", CSV.replace("1200.5", "1200,5"), "line 2 has 6 cells"),
+    (".csv", CSV.replace("3,4,", "4,"), "line 4 has 4 cells"),
+    (".csv", CSV.replace("3,4", '"3,4'), "line 4 opens a quotation"),
+    (".csv", CSV.replace("Up\n", '"U\np"\n').replace(",3,", ",x,"), "line 6, column 'pulse'"),
+    (".csv", CSV.replace("heat", "pulse"), "two columns are named 'pulse'"),
+    (".csv", CSV.replace("heat", ""), "column 4 has values but no name"),
+    (".csv", CSV.replace("Down", "NA"), "series '7' has no label"),
+    (".csv", CSV.replace("Up", "1").replace("Down", "1.0"), "'1.0' .* differ only"),
+    (".csv", CSV.replace("007,0", "a,0").replace("007,2", "A,2"), "series ids 'A'.*'a'"),
+    (".csv", semicolons("1,5", "2.5"), "line 3.*decimal mark"),
+    (".csv", with_times("2024-01-01", "soon"), "line 3: the time 'soon'"),
+    (".csv", with_times("2024-01-01", "now"), "line 3: the time 'now'"),
+    (".csv", with_times("13/01/2024", "01/14/2024"), "line 3: the time"),
+    (".csv", with_times("2024-01-01 10:00Z", "2024-01-01 11:00"), "line 3.*no time zone"),
+    (".xlsx", b"PK", "save it as CSV"),
+    (".ts", TS.replace("@classLabel", "@clasLabel"), "line 9.*Did you mean @classLabel"),
+    (".ts", TS.replace("@equalLength", "@equalLenght"), "Did you mean @equalLength"),
+    (".ts", TS.replace("@data\n", ""), "@data"),
+    (".ts", TS.replace("missing true", "missing yes"), "'yes', not true or false"),
+    (".ts", TS.replace("univariate false", "univariate true"), "2 channels, but .*@univariate"),
+    (".ts", TS.replace("dimensions 2", "dimensions 3"), "line 11 has 2 channels.*@dimensions 3"),
+    (".ts", TS.replace("Length 2", "Length 3"), "2 values, but .*@seriesLength 3"),
+    (".ts", TS.replace("@seriesLength 2", "").replace("\n3,", "\n"), "line 12.*@equalLength"),
+    (".ts", TS.replace("missing true", "missing false"), "a gap, but .*@missing false"),
+    (".ts", TS.replace(":Down", ":Left"), "line 12 has the label 'Left'"),
+    (".ts", TS.replace(":Down", ":up"), "'Up' .* and 'up'"),
+    (".ts", TS.replace("5.75", "five"), "line 12: 'five'"),
+    (".ts", TS.replace("5.75", "inf"), "line 12: 'inf'"),
+    (".ts", TS.replace("Stamps false", "Stamps true"), "line 11"),
+    (".ts", STAMPED.replace("(1,6)", "(0,6)"), "time 0.0 twice, on line 12"),
+    (".tsv", "1\t2\t3\n2\t4\n", "line 2 has 2 cells"),
+    (".tsv", "Up\t2\t3\nup\t4\t5\n", "'Up' .* and 'up'"),
+    (".arff", FLAT.replace("@DATA", "@DAAT"), "line 5.*Did you mean @data"),
+    (".arff", FLAT.replace("1.5,?", "1.5"), "line 6 has 1 values, but the header lists 2"),
+    (".arff", FLAT.replace(",01\n", ",02\n"), "line 6 has the label '02'"),
+    (".arff", FLAT.replace("REAL", "STRING"), "'first' is not numeric"),
+    (".arff", RELATIONAL.replace("\\n4,?", ""), "line 10 has 1 channels"),
+    (".arff", RELATIONAL.replace("',Up", "'"), "line 9 must be a series in quotes, then a label"),
+]
+
+
+@pytest.mark.parametrize(("suffix", "contents", "message"), REFUSED, ids=range(len(REFUSED)))
+def test_a_fault_is_one_line_with_the_file_and_the_cause(load, suffix, contents, message):
+    with pytest.raises(ValueError, match=rf"sample\{suffix}: .*{message}") as caught:
+        load(contents, suffix)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "contents"),
+    [
+        (".ts", TS),
+        (".TS", "\ufeff" + TS.replace("\n", "\r\n")),
+        (".ts", TS.replace("@missing ", "@missing\t").replace("?", "NA") + "# The end\n"),
+        (".arff", RELATIONAL),
+    ],
+)
+def test_archive_formats_with_several_channels(load, suffix, contents):
+    X, y = load(contents, suffix)
+    assert X.index.tolist() == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert X.columns.tolist() == ["dim_0", "dim_1"]
+    np.testing.assert_array_equal(X, VALUES)
+    assert y.tolist() == ["Up", "Down"]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "contents"),
+    [
+        (".arff", FLAT),
+        (".tsv", "01\t1.500\tNaN\na, b\t3\t4\n"),
+        (".tsv", "01;1,5;;\na, b;3;4;\n"),
+        (".tsv", "id\tt\tx\tlabel\n0\t0\t1.5\t01\n0\t1\t\t01\n1\t0\t3\ta, b\n1\t1\t4\ta, b\n"),
+    ],
+)
+def test_formats_with_one_channel(load, suffix, contents):
+    X, y = load(contents, suffix)
+    np.testing.assert_array_equal(X, [[1.5], [NAN], [3], [4]])
+    assert y.tolist() == ["01", "a, b"]
+
+
+def test_time_stamps_in_a_ts_file(load):
+    X, _ = load(STAMPED, ".ts")
+    assert X.index.tolist() == [(0, 0.5), (0, 1), (0, 2), (1, 0), (1, 1)]
+    np.testing.assert_array_equal(X, [[1, 4], [NAN, NAN], [3, NAN], [5, 7], [6, 8]])
+    X, y = load("@timeStamps true\n@targetLabel true\n@data\n(2024-01-31 10:30:00,1):2.5", ".ts")
+    assert (X.index.tolist(), y.tolist()) == ([(0, pd.Timestamp("2024-01-31 10:30"))], [2.5])
+
+
+def test_labels_that_differ_in_case_can_be_kept_apart(load):
+    assert load(TS.replace("Down", "up"), ".ts")[1].tolist() == ["Up", "up"]
+    assert load(CSV.replace("Down", "up"), spellings="keep")[1].tolist() == ["Up", "up"]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ("2024-01-31", "2024-02-01 00:00"),
+        ("31/01/2024", "01/02/2024"),
+        ("1/31/24 12:00 AM", "2/1/24 12:00 AM"),
+        ("31.01.2024", "01.02.2024"),
+        ("31 Jan 2024", "1 Feb 2024"),
+        ("20240131", "20240201"),
+        ("2024-01-31T01:00+01:00", "2024-02-01T02:00+02:00"),
+    ],
+)
+def test_dates(load, times):
+    X, _ = load(with_times(*times))
+    assert X.loc["a"].index.tolist() == [pd.Timestamp("2024-01-31"), pd.Timestamp("2024-02-01")]
+
+
+def test_an_ambiguous_date_is_not_guessed(load):
+    contents = with_times("01/02/2024", "02/01/2024")
+    with pytest.raises(ValueError, match=r"line 2 is ambiguous.*'%d/%m/%Y' or .*'%m/%d/%Y'"):
+        load(contents)
+    assert load(contents, date_format="%d/%m/%Y")[0]["x"].tolist() == [1, 0]
+    assert load(contents, date_format="%m/%d/%Y")[0]["x"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("cell", "point", "comma"), [("1.234", 1.234, 1234), ("1,234", 1234, 1.234)]
+)
+def test_an_ambiguous_number_is_not_guessed(load, cell, point, comma):
+    with pytest.raises(ValueError, match=r"line 3 is ambiguous.*--decimal"):
+        load(semicolons(1, cell))
+    assert load(semicolons(1, cell), decimal=".")[0]["x"].tolist() == [1, point]
+    assert load(semicolons(1, cell), decimal=",")[0]["x"].tolist() == [1, comma]
+    assert load(semicolons("0,5", cell))[0]["x"].tolist() == [0.5, comma]
+
+
+def test_numeric_times_keep_their_precision(load):
+    for times in ([1_700_000_000_000_000_001, 1_700_000_000_000_000_002], [0.1, 2.5]):
+        assert load(with_times(*times))[0].loc["a"].index.tolist() == times
+
+
+def test_markers_repeats_and_choice_of_channels(load):
+    contents = CSV.replace(",,1", ",-999.0,1") + "7,0,4,-999,Down\n"
+    X, _ = load(contents, na_values=["-999"], repeated_times="mean", channels=["HEAT", "pulse"])
+    np.testing.assert_array_equal(X, [[-0.25, 1200.5], [1.5, NAN], [4, 3.5], [NAN, 5.75]])
+    with pytest.raises(ValueError, match="no channel 'haet'"):
+        load(CSV, ignore=["haet"])
+
+
+def test_labels_may_be_numbers_or_absent(load):
+    contents = CSV.replace("Up", "1.5").replace("Down", "-2")
+    assert load(contents, regression=True)[1].tolist() == [1.5, -2]
+    unlabelled = "".join(line.rpartition(",")[0] + "\n" for line in CSV.splitlines())
+    bare_ts = TS.replace("true Up Down", "false").replace(":Up", "").replace(":Down", "")
+    for contents, suffix in [
+        (unlabelled, ".csv"),
+        (CSV.replace("Up", ""), ".csv"),
+        (bare_ts, ".ts"),
+    ]:
+        X, y = load(contents, suffix, require_labels=False)
+        np.testing.assert_array_equal(X, VALUES)
+        assert y is None
+
+
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_CELLS"])
+def test_size_limits(load, monkeypatch, limit):
+    monkeypatch.setattr(text, limit, 20)
+    with pytest.raises(ValueError, match=r"limit (is|of) 20"):
+        load(CSV)
+
+
+@pytest.fixture
+def downloads(monkeypatch, tmp_path):
+    """Stands in for sktime's download, which brings only Coffee."""
+    asked = []
+
+    def download(name, split, extract_path):
+        asked.append(name)
+        if name != "Coffee":
+            raise RuntimeError("No mirror answered.")
+        (folder := Path(extract_path, name)).mkdir(parents=True)
+        (folder / "Coffee_TRAIN.ts").write_text(TS)
+        shutil.copy(folder / "Coffee_TRAIN.ts", folder / "Coffee_TEST.ts")
+
+    monkeypatch.setattr(datasets, "load_UCR_UEA_dataset", download)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return asked
+
+
+def test_a_shipped_data_set_equals_sktimes(downloads):
+    X, y = read("basicmotions")
+    expected, labels = datasets.load_basic_motions(return_type="numpy3D")
+    np.testing.assert_array_equal(X.to_numpy().reshape(80, 100, 6), expected.transpose(0, 2, 1))
+    assert X.index.unique(0).tolist() == list(range(80))
+    assert y[0] == "Standing"
+    assert np.char.lower(y).tolist() == labels.tolist()
+    assert read("Tecator", split="test")[1].dtype == float
+    assert not downloads
+
+
+def test_only_the_archives_names_are_downloaded_and_only_once(downloads):
+    assert len(read("Coffee")[1]) == 2 * len(read("Coffee", split="test")[1]) == 4
+    with pytest.raises(OSError, match="could not download Wine"):
+        read("Wine")
+    with pytest.raises(FileNotFoundError, match="Did you mean BasicMotions"):
+        read("BasicMotion")
+    with pytest.raises(FileNotFoundError, match=r"no file Wine\.csv"):
+        read("Wine.csv")
+    assert downloads == ["Coffee", "Wine"]

@@ -113,3 +113,26 @@ def test_an_array_too_small_for_the_program_is_refused():
             lambda tracer, y: y + tracer.table(torch.ones(2, 4), per_row=True),
             [torch.ones(3, 4)],
         )
+
+
+def test_a_tape_is_reused_only_once_nothing_can_read_it():
+    sde, y0, _, times = model_with_path(GSDE, batch=64, width=32, points=40)
+
+    def solve(seed):
+        z = fastsde.sdeint(sde, y0, times, method="euler", dt=2.0**-6, seed=seed)
+        return z, z.grad_fn.saved_tensors[0].data_ptr()
+
+    def gradient(z):
+        return torch.autograd.grad(z.square().sum(), y0, retain_graph=True)[0]
+
+    first, address = solve(1)
+    expected = gradient(first)
+    second, other_address = solve(2)
+    assert other_address != address
+    assert torch.equal(gradient(first), expected)
+    del first, second
+    # Were the memory back with malloc, this would take its place.
+    rival = torch.empty(64, 64, 32 * 3 + 3, dtype=y0.dtype)
+    again, last_address = solve(1)
+    assert last_address == other_address != rival.data_ptr()
+    assert torch.equal(gradient(again), expected)

@@ -7,13 +7,13 @@ compiled graphs that are cached on disk independent of the process that made the
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastsde.backends import reference, registry
+from fastsde.backends import reference, registry, spare
 from fastsde.backends.interface import Job, Layout, Schedule
 from fastsde.precision import without_autocast
 from fastsde.program.graph import Node, Program
@@ -91,7 +91,13 @@ def _decode(text: str) -> tuple[Request, Plan]:
     return request, request.plan
 
 
-def _allocate(text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any) -> list[Tensor]:
+def _allocate(
+    text: str,
+    states: list[Tensor],
+    arrays: list[Tensor],
+    *rest: Any,
+    new_tape: Callable[[Tensor, Any], Tensor] = Tensor.new_empty,
+) -> list[Tensor]:
     request, plan = _decode(text)
     schedule, segment = Schedule(*rest[:4]), rest[4]
     y0 = states[0]
@@ -100,7 +106,7 @@ def _allocate(text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any)
     if plan.backward is None:
         memory = y0.new_empty(0)
     elif plan.keeps_tape:
-        memory = y0.new_empty(schedule.steps, rows, plan.tape_width)
+        memory = new_tape(y0, (schedule.steps, rows, plan.tape_width))
     else:
         segments = (schedule.steps + segment - 1) // segment
         memory = y0.new_empty(segments, rows, sum(plan.forward.state_widths))
@@ -129,7 +135,8 @@ def _job(text: str, arrays: list[Tensor], rest: Sequence[Any], memory: Tensor) -
 
 
 def _forward(text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any) -> list[Tensor]:
-    trajectory, memory, *finals = results = _allocate(text, states, arrays, *rest)
+    results = _allocate(text, states, arrays, *rest, new_tape=spare.empty_like)
+    trajectory, memory, *finals = results
     trajectory[0] = states[0]
     if trajectory.numel():
         backend = registry.load(_decode(text)[0].backend, trajectory.device)

@@ -115,11 +115,10 @@ void reserve_for(const Code& code, const Kernel& kernel, const Task& task, Arena
             require_extent(operand, 1, detail[0] ? inputs : outputs, detail[0] ? outputs : inputs);
             operand.packed[detail[0]] = shared.take(operand.rows * operand.columns);
         } else if (instruction.op == Op::weight_gradient && !has_partial_sum) {
-            operand.partial_stride = round_up(operand.columns, kernel.lanes);
+            operand.partial_stride = round_up(operand.columns, 2 * kernel.lanes);
             operand.partial_sum = own.take(operand.rows * operand.partial_stride);
             operand.pending_left = own.take(operand.rows * kernel.pending_rows);
-            operand.pending_right =
-                own.take(round_up(operand.columns, 2 * kernel.lanes) * kernel.pending_rows);
+            operand.pending_right = own.take(operand.partial_stride * kernel.pending_rows);
         } else if (instruction.op == Op::load_gradient && !detail[1] && !has_partial_sum) {
             operand.partial_stride = round_up(operand.columns, kernel.lanes);
             operand.partial_sum = own.take(operand.steps * operand.partial_stride);

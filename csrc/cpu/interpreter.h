@@ -13,11 +13,12 @@ template <class T>
 OuterProducts<T> outer_products(const Task& task, const Share& share, int32_t array) {
     const Operand& weight = task.operands[array];
     T* const space = static_cast<T*>(share.space);
-    return {
-        space + weight.partial_sum,    weight.partial_stride,
-        static_cast<int>(weight.rows), static_cast<int>(weight.columns),
-        space + weight.pending_left,   reinterpret_cast<Vector<T>*>(space + weight.pending_right),
-        share.pending[array]};
+    return {reinterpret_cast<Vector<T>*>(space + weight.partial_sum),
+            static_cast<int>(weight.rows),
+            static_cast<int>(weight.columns),
+            space + weight.pending_left,
+            reinterpret_cast<Vector<T>*>(space + weight.pending_right),
+            share.pending[array]};
 }
 
 template <class V>

@@ -82,7 +82,8 @@ class Trip {
   private:
     bool run_forward(Interpreter<T>& loop, int64_t segment) {
         for (int64_t step = segment * task_.segment; step < end_of(segment); ++step) {
-            loop.advance(step, tape(segment, step));
+            const bool is_far = task_.keeps_tape && step + 1 < task_.steps;
+            loop.advance(step, tape(segment, step), is_far ? tape(segment, step + 1) : nullptr);
             if (pacer_.should_stop()) return false;
         }
         return true;
@@ -150,12 +151,17 @@ void add_partial_sums(const Task& task, const void* space) {
     for (int32_t i = 0; i < task.operand_count; ++i) {
         const Operand& operand = task.operands[i];
         if (operand.partial_sum == kNowhere) continue;
-        for (int64_t row = 0; row < partial_rows(operand); ++row) {
-            const T* partial =
-                static_cast<const T*>(space) + operand.partial_sum + row * operand.partial_stride;
-            T* total = static_cast<T*>(operand.gradient) + row * operand.columns;
-            for (int64_t column = 0; column < operand.columns; ++column)
-                total[column] += partial[column];
+        // A weight's is in strips of columns: see OuterProducts. A table's is one strip.
+        const int64_t rows = partial_rows(operand), columns = operand.columns;
+        const int64_t strip =
+            operand.pending_left == kNowhere ? operand.partial_stride : 2 * kLanes<T>;
+        const T* partial = static_cast<const T*>(space) + operand.partial_sum;
+        for (int64_t first = 0; first < columns; first += strip) {
+            const int64_t count = first + strip < columns ? strip : columns - first;
+            for (int64_t row = 0; row < rows; ++row, partial += strip) {
+                T* total = static_cast<T*>(operand.gradient) + row * columns + first;
+                for (int64_t column = 0; column < count; ++column) total[column] += partial[column];
+            }
         }
     }
 }

@@ -19,6 +19,7 @@ struct Operand {
     int64_t packed[2];
     // In each thread's work space: its share of a gradient that sums over rows.
     int64_t partial_sum;
+    // Its columns, with padding.
     int64_t partial_stride;
     // For a weight, the rows whose outer products have yet to be added to partial_sum.
     int64_t pending_left, pending_right;

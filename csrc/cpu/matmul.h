@@ -121,8 +121,8 @@ constexpr int kPendingRows = 8 * kLanes<T>;
 // gradient += the sum over rows of outer(left, right)
 template <class T>
 struct OuterProducts {
-    T* gradient;
-    int64_t stride;
+    // [pairs of vectors of columns][height][2], so that a flush walks straight through it.
+    Vector<T>* gradient;
     int height, width;
     // [height][kPendingRows]
     T* left;
@@ -173,10 +173,8 @@ struct OuterProducts {
         for_each_sum<Size, Vectors>([&](int i, int v) { sums[i][v] = V{}; });
         accumulate<kPendingRows<T>, 1, 2>(sums, left + first * kPendingRows<T>,
                                           right + column / kLanes<T> * kPendingRows<T>, pending);
-        T* const corner = gradient + first * stride + column;
-        const int64_t pitch = stride;
-        for_each_sum<Size, Vectors>(
-            [&](int i, int v) { reinterpret_cast<V*>(corner + i * pitch)[v] += sums[i][v]; });
+        V* const corner = gradient + int64_t{column} / kLanes<T> * height + 2 * first;
+        for_each_sum<Size, Vectors>([&](int i, int v) { corner[2 * i + v] += sums[i][v]; });
     }
 };
 

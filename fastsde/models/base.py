@@ -220,7 +220,11 @@ class ControlledSDE(nn.Module):
         return self._path
 
     def _check_matches(self, name: str, tensor: Tensor) -> None:
-        weight = next(self.initial.parameters(), tensor)
+        initial = self.initial
+        # Walking a module's parameters costs more than all the rest of the checks.
+        weight = initial._parameters.get("weight")
+        if weight is None:
+            weight = next(initial.parameters(), tensor)
         if tensor.device != weight.device:
             raise ValueError(
                 f"{name} is on {tensor.device} but the model is on {weight.device}. "
@@ -278,11 +282,9 @@ class ControlledSDE(nn.Module):
             hasattr(self, "sigma") and "sigma" not in self._parameters
         ):
             return False
-        for name in _DYNAMICS:
-            if (
-                name in self.__dict__
-                or getattr(type(self), name, None) is not self._as_shipped[name]
-            ):
+        kind, own = type(self), self.__dict__
+        for name, method in self._as_shipped.items():
+            if name in own or getattr(kind, name, None) is not method:
                 return False
         if has_global_hooks():
             return False
@@ -309,7 +311,8 @@ def _is_plain_linear(layer: nn.Module) -> bool:
         and "forward" not in layer.__dict__
         and not has_hooks(layer)
         and len(layer._parameters) == 2
-        and all(p is None or type(p) in (nn.Parameter, Tensor) for p in layer._parameters.values())
+        and type(layer._parameters.get("weight")) in (nn.Parameter, Tensor)
+        and type(layer._parameters.get("bias")) in (nn.Parameter, Tensor, type(None))
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -18,11 +19,21 @@ class Node(NamedTuple):
     detail: tuple[Any, ...] = ()
 
 
-class Program(NamedTuple):
-    """The body of a loop. The first nodes are the states; `next_states` replace them."""
-
+class _Loop(NamedTuple):
     nodes: tuple[Node, ...]
     next_states: tuple[int, ...]
+
+
+class Program(_Loop):
+    """The body of a loop. The first nodes are the states; `next_states` replace them."""
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        """Remembered: each solve looks its programs up in several caches."""
+        return self._hash
 
     @property
     def state_widths(self) -> tuple[int, ...]:

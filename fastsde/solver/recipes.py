@@ -5,6 +5,7 @@ that make the other arrays from the weights and the path. Those calls are made a
 """
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from fastsde.program.graph import Program
 from fastsde.program.symbols import Symbol
 
 Traced = tuple[Program, list[Tensor]]
+
+_kind = operator.attrgetter("shape", "dtype", "device")
 
 
 class _Slot(int):
@@ -68,10 +71,9 @@ def _history(key: Hashable) -> list[_Recipe | None]:
 
 def trace_or_follow(key: Hashable, inputs: Sequence[Tensor], trace: Callable[[], Traced]) -> Traced:
     """`key` must settle all that `trace` reads, but for the values of `inputs`."""
-    identities = [id(tensor) for tensor in inputs]
+    identities = list(map(id, inputs))
     # Tied weights share one slot, so which inputs are the same tensor is part of the key.
-    kinds = tuple((t.shape, t.dtype, t.device, identities.index(id(t))) for t in inputs)
-    history = _history((key, kinds))
+    history = _history((key, *map(_kind, inputs), *map(identities.index, identities)))
     if not history:
         # Times that never come again should not pay for a recipe.
         history.append(None)

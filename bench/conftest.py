@@ -1,11 +1,15 @@
 import importlib.util
 import time
+import weakref
 
 import pytest
 
 from bench import tables
 
 _NEEDS = {"jax": "jax", "diffrax": "diffrax"}
+
+# A piece of work -> the seconds that its first and second calls took.
+_warm_ups = weakref.WeakKeyDictionary()
 
 
 def pytest_addoption(parser):
@@ -36,18 +40,20 @@ def pytest_collection_modifyitems(config, items):
 def measure(benchmark):
     """Times `work` for about `seconds`, and files the result under a table, row and column."""
 
-    def run(work, table, row, column, seconds=2.0, **facts):
+    def run(work, table, row, column, seconds=2.0, rounds=3, **facts):
         def once():
             start = time.perf_counter()
             work()
             return time.perf_counter() - start
 
-        first_call, typical = once(), once()
+        if work not in _warm_ups:
+            _warm_ups[work] = once(), once()
+        first_call, typical = _warm_ups[work]
         benchmark.group = f"{table}: {row}"
         benchmark.extra_info.update(
             table=table, row=row, column=column, first_call=first_call, **facts
         )
-        benchmark.pedantic(work, rounds=max(3, int(seconds / typical)))
+        benchmark.pedantic(work, rounds=max(rounds, int(seconds / typical)))
 
     return run
 

@@ -27,8 +27,9 @@ from a CPU; [none exists for a GPU](gpu.md).
 {hardware}
 
 A training step is an Euler solve of a float32 GSDE, a loss on the final state and the gradients of
-all weights, Python included. Each figure is a ratio of median times from the same run; below 1,
-fastsde loses. On a shared virtual machine, a ratio can move by a quarter between runs.
+all weights, Python included. Each figure is a ratio of median times from the same run, in which the
+contenders take turns; below 1, fastsde loses. On a shared virtual machine, a ratio can move by a
+quarter between runs.
 
 {workloads}
 
@@ -46,6 +47,11 @@ The limit is the rate of one large `torch.matmul`. Useful work is 2 B T (3 (laye
 flops: noise, activations and recomputation do not count. Users' modules are recorded at every
 solve, and that cost is included. The latent SDE has a state of 4, layers of 128 and a batch of 256.
 The grid has 50 points and 8 channels. Memory is the rise in peak resident size during one step.
+
+Two costs explain the weakest figures. A training step spends over a millisecond in Python and small
+PyTorch operations, whatever its size. And a solve whose tape would pass 64 MB computes its forward
+pass twice, a third more work: that is so of speech, of batch 1024 from width 100 up, and of the
+tenfold versions of long, sepsis and mujoco but not of their originals.
 
 {tables}
 """

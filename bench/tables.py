@@ -27,10 +27,14 @@ def figure(value: float) -> str:
 
 class Results:
     def __init__(self, results: Iterable[Result]) -> None:
-        self._tables: dict[str, dict[str, dict[str, Result]]] = {}
+        """A cell that was timed in several turns gets the median of them."""
+        turns: dict[tuple[str, str, str], list[Result]] = {}
         for result in results:
-            rows = self._tables.setdefault(result["table"], {})
-            rows.setdefault(result["row"], {})[result["column"]] = result
+            turns.setdefault((result["table"], result["row"], result["column"]), []).append(result)
+        self._tables: dict[str, dict[str, dict[str, Result]]] = {}
+        for (table, row, column), found in turns.items():
+            middle = sorted(found, key=lambda result: result["median"])[len(found) // 2]
+            self._tables.setdefault(table, {}).setdefault(row, {})[column] = middle
 
     def rows(self, table: str, needing: str = "fastsde") -> dict[str, dict[str, Result]]:
         return {name: row for name, row in self._tables.get(table, {}).items() if needing in row}

@@ -1,4 +1,4 @@
-"""Time. Contenders for one row run next to each other, since a machine's speed drifts."""
+"""Time. A machine's speed drifts, so the contenders for one row take turns, three times over."""
 
 import itertools
 
@@ -11,6 +11,7 @@ from bench import peers
 from bench.user_models import LatentSDE, PlainGSDE
 from bench.workloads import WORKLOADS, Case, Workload
 
+TURNS = range(3)
 GRID = [
     Workload(f"batch {batch}, width {width}, {layers} deep", batch, 50, 8, width, layers)
     for batch, width, layers in [
@@ -20,11 +21,28 @@ GRID = [
 ]
 # torch.compile takes half a minute for each shape, and can win only where products dominate.
 GRID_RUNS = [
-    (workload, contender)
-    for workload in GRID
-    for contender in peers.CONTENDERS
+    (workload, turn, contender)
+    for workload, turn, contender in itertools.product(GRID, TURNS, peers.CONTENDERS)
     if contender != "compiled" or workload.width >= 256
 ]
+
+in_turns = pytest.mark.parametrize("turn", TURNS)
+
+# The row being timed -> its contenders' work, which is built and compiled once.
+_prepared = {}
+
+
+@pytest.fixture
+def take_turn(measure):
+    def run(build, table, row, column, seconds=0.7, **facts):
+        if (table, row) not in _prepared:
+            _prepared.clear()
+        works = _prepared.setdefault((table, row), {})
+        if column not in works:
+            works[column] = build()
+        measure(works[column], table, row, column, seconds, rounds=1, **facts)
+
+    return run
 
 
 def test_large_matrix_product(measure):
@@ -40,26 +58,36 @@ def test_large_matrix_product(measure):
 
 
 @pytest.mark.parametrize("contender", peers.CONTENDERS)
+@in_turns
 @pytest.mark.parametrize("name", WORKLOADS)
 @pytest.mark.parametrize("mode", ["training", "inference"])
-def test_built_in(measure, mode, name, contender):
+def test_built_in(take_turn, mode, name, turn, contender):
     workload = WORKLOADS[name]
-    work = peers.CONTENDERS[contender](Case(workload), mode == "training")
-    measure(work, mode, name, contender, flops=workload.training_flops)
+    take_turn(
+        lambda: peers.CONTENDERS[contender](Case(workload), mode == "training"),
+        mode,
+        name,
+        contender,
+        flops=workload.training_flops,
+    )
 
 
 @pytest.mark.parametrize("contender", ["fastsde", "torchsde"])
+@in_turns
 @pytest.mark.parametrize(
     ("name", "method"), [*((name, "euler") for name in WORKLOADS), ("motions", "srk")]
 )
-def test_users_module(measure, name, method, contender):
-    case = Case(WORKLOADS[name])
-    work = peers.CONTENDERS[contender](case, True, method, PlainGSDE(case))
-    measure(work, "captured", f"{name}, {method}", contender)
+def test_users_module(take_turn, name, method, turn, contender):
+    def build():
+        case = Case(WORKLOADS[name])
+        return peers.CONTENDERS[contender](case, True, method, PlainGSDE(case))
+
+    take_turn(build, "captured", f"{name}, {method}", contender)
 
 
 @pytest.mark.parametrize("contender", ["fastsde", "torchsde"])
-def test_latent_sde_with_logqp(measure, contender):
+@in_turns
+def test_latent_sde_with_logqp(take_turn, turn, contender):
     dt = 2.0**-7
     ts, y0 = torch.arange(101) * dt, torch.randn(256, 4)
     sde = LatentSDE(ts, len(y0))
@@ -72,44 +100,47 @@ def test_latent_sde_with_logqp(measure, contender):
             ys, divergence = torchsde.sdeint(sde, y0, ts, bm, "euler", dt, logqp=True)
         return ys.mean() + divergence.mean()
 
-    measure(
-        peers.as_work(result, sde.parameters(), True), "captured", "latent SDE, logqp", contender
+    take_turn(
+        lambda: peers.as_work(result, sde.parameters(), True),
+        "captured",
+        "latent SDE, logqp",
+        contender,
     )
 
 
 @pytest.mark.parametrize("contender", ["fastsde", "torchsde"])
+@in_turns
 @pytest.mark.parametrize("name", ["motions", "mujoco"])
 @pytest.mark.filterwarnings("ignore::fastsde.FallbackWarning")
-def test_a_module_that_cannot_fuse(measure, name, contender):
-    case = Case(WORKLOADS[name])
-    sde = PlainGSDE(case)
-    sde.gamma.register_forward_hook(lambda *args: None)
-    measure(
-        peers.CONTENDERS[contender](case, True, "euler", sde),
-        "captured",
-        f"{name}, not fused",
-        contender,
-    )
+def test_a_module_that_cannot_fuse(take_turn, name, turn, contender):
+    def build():
+        case = Case(WORKLOADS[name])
+        sde = PlainGSDE(case)
+        sde.gamma.register_forward_hook(lambda *args: None)
+        return peers.CONTENDERS[contender](case, True, "euler", sde)
+
+    take_turn(build, "captured", f"{name}, not fused", contender)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("workload", "contender"), GRID_RUNS, ids=lambda item: getattr(item, "name", item)
+    ("workload", "turn", "contender"), GRID_RUNS, ids=lambda item: getattr(item, "name", item)
 )
-def test_grid(measure, workload, contender):
-    measure(
-        peers.CONTENDERS[contender](Case(workload), True),
+def test_grid(take_turn, workload, turn, contender):
+    take_turn(
+        lambda: peers.CONTENDERS[contender](Case(workload), True),
         "grid",
         workload.name,
         contender,
-        seconds=0.2,
+        seconds=0.07,
     )
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("change", ["as it is", "steps", "batch"])
+@in_turns
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_scaling(measure, name, change):
+def test_scaling(take_turn, name, turn, change):
     workload = WORKLOADS[name]
     workload = workload.times_ten(change) if change != "as it is" else workload
-    measure(peers.fused(Case(workload), True), "scaling", name, change)
+    take_turn(lambda: peers.fused(Case(workload), True), "scaling", name, change)

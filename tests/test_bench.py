@@ -40,3 +40,12 @@ def test_a_slower_peer_gives_a_ratio_above_one():
     )
     (table,) = results.all_tables().values()
     assert table.splitlines()[-1].replace(" ", "") == "|tiny|2.0|50|0.50|"
+
+
+def test_a_cell_timed_in_turns_gets_their_median():
+    results = tables.Results(
+        {"table": "training", "row": "tiny", "column": column, "median": seconds}
+        for turn in ((4, 10), (1, 30), (2, 90))
+        for column, seconds in zip(("fastsde", "torchsde"), turn, strict=True)
+    )
+    assert results.speedups("training") == {"tiny": {"torchsde": 15}}

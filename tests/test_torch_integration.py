@@ -151,6 +151,8 @@ def test_inference_mode(sde_and_y0, method, backend):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_draws_the_same_noise(sde_and_y0, reentrant, memory):
     sde, y0 = sde_and_y0
+    # As for an SDE that is new to this process, which capture probes more often.
+    fastsde.capture._verdict.cache_clear()
     results = []
     for wrap in (lambda f, y: checkpoint(f, y, use_reentrant=reentrant), lambda f, y: f(y)):
         torch.manual_seed(1)

@@ -93,7 +93,9 @@ class Capture:
         verdict = _verdict(trace.fingerprint()) if self._watch.saw(trace.given) else []
         if verdict:
             return
-        second = self._record(name, [times[-1], 0.75 * self._y0, *noise])
+        # Out of sight of activation checkpointing, whose second pass will find the verdict made.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            second = self._record(name, [times[-1], 0.75 * self._y0, *noise])
         if difference := first_difference(trace, second):
             raise NotFusableError(
                 f"{difference} in {self._describe(name)} takes a new tensor or number on each call",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastsde.backends import registry
 from fastsde.errors import KernelUnavailableError
+from fastsde.jump import JumpDiffusion
 from fastsde.models import GSDE
 
 # The numerical contract: the largest error, relative to the largest entry.
@@ -86,6 +87,11 @@ def _largest_error(backend: str, device: torch.device, dtype: torch.dtype) -> fl
 
     def solve(name: str) -> list[Tensor]:
         z = model(coeffs, times.to(device), backend=name, seed=1)
+        # The jump-diffusion step has kernels of its own.
+        jumps = JumpDiffusion(
+            lambda t, h: h.sin(), 1, "multiplicative", 0.3, 0.5, 0.3, backend=name, seed=1
+        )
+        z = torch.cat([jumps(z[:2]), z[2:]])
         return [z.detach(), *torch.autograd.grad(z, [coeffs, *model.parameters()], cotangent)]
 
     pairs = zip(solve(backend), solve("torch"), strict=True)

@@ -1,9 +1,10 @@
 """From a program to something that can be launched: a cubin, or an interpreted function."""
 
+import contextlib
 import hashlib
 import linecache
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,9 @@ _REGISTERS = 1 << 16
 # The interpreter patches triton.language while it runs, and keeps the block's index in a global.
 _INTERPRETER_LOCK = threading.Lock()
 
+# (blocks, arguments in the order of the kernel's parameters)
+Run = Callable[[int, Sequence[Any]], None]
+
 
 class Card(NamedTuple):
     capability: int
@@ -35,8 +39,7 @@ A100 = Card(80, 163 << 10)
 
 class Kernel(NamedTuple):
     source: Source
-    # (blocks, arguments in the order of source.parameters)
-    run: Callable[[int, Sequence[Any]], None]
+    run: Run
 
 
 def write(program: Program, precision: Precision, shared_memory: int) -> Source:
@@ -72,10 +75,21 @@ def compile_for(
 
 def compiled(card: Card, program: Program, precision: Precision) -> Kernel:
     """Loaded on the current device, where it must also be run, on torch's current stream."""
-    try:
+    with refusing_failures():
         source, binary = compile_for(card, program, precision)
-        # Asking for a launcher loads the cubin, which is the last thing that can refuse it.
-        binary[1, 1, 1]
+        return Kernel(source, load(binary))
+
+
+def load(binary: CompiledKernel) -> Run:
+    # Asking for a launcher loads the cubin, which is the last thing that can refuse it.
+    binary[1, 1, 1]
+    return lambda blocks, arguments: binary[blocks, 1, 1](*arguments)
+
+
+@contextlib.contextmanager
+def refusing_failures() -> Iterator[None]:
+    try:
+        yield
     except KernelUnavailableError:
         raise
     except Exception as error:  # Triton's passes, ptxas, the C compiler and the driver all differ.
@@ -83,20 +97,23 @@ def compiled(card: Card, program: Program, precision: Precision) -> Kernel:
         raise KernelUnavailableError(
             f"the triton kernel did not compile or load ({type(error).__name__}: {reason})"
         ) from error
-    return Kernel(source, lambda blocks, arguments: binary[blocks, 1, 1](*arguments))
 
 
 def interpreted(program: Program, precision: Precision) -> Kernel:
+    source = write(program, precision, A100.shared_memory)
+    return Kernel(source, interpreter_for(_define(source)))
+
+
+def interpreter_for(kernel: Callable[..., None]) -> Run:
     from triton.runtime.interpreter import InterpretedFunction
 
-    source = write(program, precision, A100.shared_memory)
-    function = InterpretedFunction(_define(source))
+    function = InterpretedFunction(kernel)
 
     def run(blocks: int, arguments: Sequence[Any]) -> None:
         with _INTERPRETER_LOCK, np.errstate(all="ignore"):
             function[blocks,](*arguments)
 
-    return Kernel(source, run)
+    return run
 
 
 def _define(source: Source) -> Callable[..., None]:

@@ -1,7 +1,7 @@
 .PHONY: cuda-checks cuda-asan cuda-tsan gpu gpu-rehearsal
 
 SHIM_TESTS = tests/test_parity_operations.py tests/test_parity_models.py tests/test_cuda_engine.py \
-	-k 'cuda-shim or test_cuda_engine'
+	tests/test_jump.py -k 'cuda-shim or test_cuda_engine'
 
 cuda-checks: cuda-asan cuda-tsan
 

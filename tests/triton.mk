@@ -5,4 +5,4 @@ triton-3.6: install
 	test -d build/triton-3.6/triton || \
 		$(BIN)/pip install --quiet --no-deps --target build/triton-3.6 'triton==3.6.*'
 	PYTHONPATH=$(abspath build/triton-3.6) $(BIN)/pytest -q -n auto \
-		tests/test_triton_compile.py tests/test_triton_launch.py
+		tests/test_triton_compile.py tests/test_triton_launch.py tests/test_jump_triton.py

@@ -5,7 +5,7 @@ if(FASTSDE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-pybind11_add_module(_cpu NO_EXTRAS bindings.cpp engine.cpp)
+pybind11_add_module(_cpu NO_EXTRAS bindings.cpp engine.cpp jump.cpp)
 
 # With GCC this is libgomp.so.1, which resolves to the copy that torch has already loaded. Any
 # other runtime would be a second one in the process, so those builds use one thread.
@@ -15,7 +15,7 @@ if(OpenMP_CXX_FOUND AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 
 function(add_kernel name vector_bytes)
-  add_library(kernel_${name} OBJECT kernel.cpp)
+  add_library(kernel_${name} OBJECT kernel.cpp jump_kernel.cpp)
   target_compile_definitions(kernel_${name} PRIVATE FASTSDE_ISA=${name} FASTSDE_VECTOR_BYTES=${vector_bytes})
   target_compile_options(kernel_${name} PRIVATE ${ARGN})
   target_link_libraries(_cpu PRIVATE kernel_${name})

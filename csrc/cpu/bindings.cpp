@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "cpu/engine.h"
+#include "cpu/jump.h"
 #include "shared/owned_code.h"
 
 namespace py = pybind11;
@@ -112,6 +113,10 @@ PYBIND11_MODULE(_cpu, module) {
 
     py::class_<OwnedCode>(module, "Code", py::module_local())
         .def(py::init<Integers, Integers, Integers, int32_t, int32_t>());
+    module.def("jump", [](std::string_view step, std::string_view instruction_set, int threads) {
+        const py::gil_scoped_release no_gil;
+        cpu::run_jump(JumpStep::unpack(step), instruction_set, threads);
+    });
     module.def("prefer_huge_pages", [](int64_t address, int64_t bytes) {
         cpu::prefer_huge_pages(cpu::pointer(address), bytes);
     });

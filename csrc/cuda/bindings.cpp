@@ -67,6 +67,10 @@ PYBIND11_MODULE(_cuda, module) {
         const cuda::Card card = cuda::open_card(device);
         return py::make_tuple(card.multiprocessors, card.shared_bytes);
     });
+    module.def("jump", [](std::string_view step, int device, uintptr_t stream) {
+        const py::gil_scoped_release no_gil;
+        cuda::run_jump(JumpStep::unpack(step), device, reinterpret_cast<void*>(stream));
+    });
     py::class_<cuda::Task>(module, "Task", py::module_local())
         .def(py::init(&cuda::make_task), "arrays_offset"_a, "resident_bytes"_a, "weight_count"_a,
              "loop"_a, "epilogue"_a, "feed"_a, "command_count"_a, "register_columns"_a,

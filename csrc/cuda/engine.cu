@@ -6,6 +6,7 @@
 #include <string>
 
 #include "cuda/engine.h"
+#include "cuda/jump.cuh"
 #include "cuda/solve.cuh"
 
 namespace fastsde::cuda {
@@ -126,6 +127,15 @@ Card open_card(int device) {
 void run(const Launch& launch) {
     check(cudaSetDevice(launch.device), "select the device");
     return launch.element_size == sizeof(float) ? run_as<float>(launch) : run_as<double>(launch);
+}
+
+void run_jump(const JumpStep& step, int device, void* stream) {
+    check(cudaSetDevice(device), "select the device");
+    Launch launch{};
+    launch.stream = stream;
+    const int64_t blocks = (step.rows * quads_per_row(step) + kJumpThreads - 1) / kJumpThreads;
+    enqueue(launch, step.element_size == sizeof(float) ? jump<float> : jump<double>, blocks,
+            kJumpThreads, 0, step);
 }
 
 }  // namespace fastsde::cuda

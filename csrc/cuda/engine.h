@@ -1,9 +1,10 @@
-// The CUDA engine, without CUDA's headers. Both functions throw std::runtime_error if CUDA fails.
+// The CUDA engine, without CUDA's headers. All functions throw std::runtime_error if CUDA fails.
 #pragma once
 
 #include <string_view>
 
 #include "cuda/task.h"
+#include "shared/jump.h"
 
 namespace fastsde::cuda {
 
@@ -28,5 +29,8 @@ struct Launch {
 
 // Only queues kernels: it neither allocates nor waits. The device must have been opened.
 void run(const Launch& launch);
+
+// Likewise.
+void run_jump(const JumpStep& step, int device, void* stream);
 
 }  // namespace fastsde::cuda

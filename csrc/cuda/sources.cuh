@@ -90,7 +90,25 @@ __device__ __forceinline__ T uniform(uint64_t word) {
     return static_cast<T>(static_cast<uint32_t>(word) >> 8) * T{0x1p-24};
 }
 
-// As in fastsde/program/philox.py. A thread makes four columns at once, whoever owns them.
+// Four neighbouring columns, as in fastsde/program/philox.py.
+template <class T>
+__device__ __forceinline__ void draw_quad(T (&values)[4], bool normal, uint64_t seed, uint64_t quad,
+                                          uint64_t row, uint64_t step, uint64_t stream) {
+    uint64_t words[4] = {quad, row, step, stream};
+    philox(words, seed);
+    FASTSDE_UNROLLED(i, 4) values[i] = uniform<T>(words[i]);
+    if (!normal) return;
+    FASTSDE_UNROLLED(pair, 2) {
+        const float tail = static_cast<float>((static_cast<uint32_t>(words[2 * pair]) >> 1) | 1);
+        const T radius = math::sqrt(-2 * math::log(tail * T{0x1p-31}));
+        T sine, cosine;
+        math::sincospi(2 * values[2 * pair + 1], &sine, &cosine);
+        values[2 * pair] = radius * cosine;
+        values[2 * pair + 1] = radius * sine;
+    }
+}
+
+// A thread makes four columns at once, whoever owns them.
 template <class T>
 __device__ __forceinline__ void draw(const Team<T>& team, const Command& command, uint64_t seed,
                                      uint64_t step) {
@@ -98,23 +116,9 @@ __device__ __forceinline__ void draw(const Team<T>& team, const Command& command
     const int quads = (command.width + 3) / 4;
     FASTSDE_FOR_OWN_COLUMNS(item, team, quads * team.rows) {
         const int row = item / quads, quad = item % quads;
-        uint64_t words[4] = {static_cast<uint64_t>(quad),
-                             static_cast<uint64_t>(team.first_row + row), step,
-                             static_cast<uint64_t>(command.detail[0])};
-        philox(words, seed);
         T values[4];
-        FASTSDE_UNROLLED(i, 4) values[i] = uniform<T>(words[i]);
-        if (command.op == Op::normal) {
-            FASTSDE_UNROLLED(pair, 2) {
-                const float tail =
-                    static_cast<float>((static_cast<uint32_t>(words[2 * pair]) >> 1) | 1);
-                const T radius = math::sqrt(-2 * math::log(tail * T{0x1p-31}));
-                T sine, cosine;
-                math::sincospi(2 * values[2 * pair + 1], &sine, &cosine);
-                values[2 * pair] = radius * cosine;
-                values[2 * pair + 1] = radius * sine;
-            }
-        }
+        draw_quad(values, command.op == Op::normal, seed, quad, team.first_row + row, step,
+                  command.detail[0]);
         auto* const packs =
             reinterpret_cast<Pack<T>*>(team.at(command.result) + row * team.row_columns + 4 * quad);
         FASTSDE_UNROLLED(part, 4 / kSize) {

@@ -1,0 +1,173 @@
+"""The jump-diffusion block."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsde.errors import NotFusableError
+from fastsde.jump import backends, whole
+from fastsde.jump.step import Settings
+from fastsde.jump.update import update
+from fastsde.precision import is_autocasting, working_dtype
+from fastsde.solver import dispatch, problem
+
+_OPTIONS = (*Settings._fields, "backend", "seed")
+# Of samples, and of elements in each: both are counted in 32 bits.
+_MAX_SIZE = problem.MAX_BATCH
+_TRANSFORMED = "forward-mode differentiation or a torch.func transform is active"
+
+
+class JumpDiffusion(nn.Module):
+    """Integrates `drift(t, h)` over [0, 1] in Euler steps, with noise and jumps:
+
+        h <- h + f dt + g dW + jump_scale * h * S * N
+
+    For each element, S is +1 or -1 evenly and N is Bernoulli(jump_rate * dt). The state has any
+    shape, with samples along its first axis.
+
+    Every argument is an attribute that may be changed between calls; see also `override`.
+    `eval()` leaves noise and jumps on, since predictions are meant to be averaged over them.
+
+    Args:
+        drift: A module or function of a time, which is a tensor with no axes, and the state.
+        dt: The last step is cut at 1.
+        noise: g is sigma if "additive", sigma h if "multiplicative" and sigma f if "dropout".
+        jump: "signed" is the jump above. "dropout" has f (1 - N) / (1 - jump_rate * dt) in place
+            of f, and "depth" does that with one N for each sample. Neither uses `jump_scale`.
+        backend: As for `sdeint`.
+        seed: Gives every call the same noise. By default each draws one from torch's generator.
+    """
+
+    def __init__(
+        self,
+        drift: whole.Drift,
+        dt: float = 0.1,
+        noise: str | None = None,
+        sigma: float = 0.0,
+        jump_rate: float = 0.0,
+        jump_scale: float = 0.0,
+        *,
+        jump: str | None = "signed",
+        backend: str = "auto",
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(drift):
+            raise TypeError(f"drift must be callable as drift(t, h), not {type(drift).__name__}.")
+        self.drift = drift
+        self.dt, self.noise, self.sigma = dt, noise, sigma
+        self.jump, self.jump_rate, self.jump_scale = jump, jump_rate, jump_scale
+        self.backend, self.seed = backend, seed
+        self._settings()
+
+    def forward(self, h: Tensor) -> Tensor:
+        # As in sdeint: neither capture nor the choice of a backend can be traced.
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._solve)(h)
+        return self._solve(h)
+
+    def explain(self, h: Tensor) -> str:
+        """How `self(h)` would run, in a sentence."""
+        settings, h = self._settings(), _checked_state(h)
+        backend = self._backend(h)
+        try:
+            self._whole(settings, backend, h)
+        except NotFusableError as reason:
+            return f"The drift stays with PyTorch, and the {backend} backend steps: {reason}."
+        return f"The {backend} backend runs the whole solve, drift included."
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in Settings._fields)
+
+    def _settings(self) -> Settings:
+        problem.check_backend(self.backend)
+        problem.as_seed(self.seed, torch.device("cpu"))
+        return Settings(*(getattr(self, name) for name in Settings._fields)).checked()
+
+    def _backend(self, h: Tensor) -> str:
+        warn = functools.partial(dispatch.warn_once, self)
+        if not _is_transformed():
+            return backends.choose(self.backend, h.device, warn)
+        dispatch.refuse_if_named(self.backend, _TRANSFORMED)
+        if self.backend == "auto":
+            warn(f"not fused: {_TRANSFORMED}. Using the torch backend.")
+        return "torch"
+
+    def _whole(self, settings: Settings, backend: str, h: Tensor) -> whole.WholeSolve:
+        if _is_transformed():
+            raise NotFusableError(_TRANSFORMED)
+        return whole.prepare(self.drift, settings, backend, h, _times(settings, h))
+
+    def _seed(self, h: Tensor, draws: bool) -> Tensor | None:
+        if not draws:
+            return None
+        seed = problem.as_seed(self.seed, h.device)
+        return problem.random_seed(h.device) if seed is None else seed
+
+    def _solve(self, h: Tensor) -> Tensor:
+        settings, h = self._settings(), _checked_state(h)
+        backend = self._backend(h)
+        try:
+            solve = self._whole(settings, backend, h)
+        except NotFusableError:
+            pass  # No warning: for a convolutional drift, what follows is the fast way.
+        else:
+            return solve.run(self._seed(h, solve.draws)).to(h.dtype)
+
+        seed = self._seed(h, bool(settings.noise or settings.jump))
+        state = h.to(working_dtype(h.dtype))
+        for step, t in enumerate(_times(settings, h)):
+            f = self.drift(t.clone(), state.to(h.dtype))
+            whole.check_drift(f, h)
+            state = update(settings, backend, state, f.to(state.dtype), seed, step)
+        return state.to(h.dtype)
+
+
+@contextlib.contextmanager
+def override(model: nn.Module, **options: Any) -> Iterator[None]:
+    """Sets these options on every `JumpDiffusion` in `model`, and restores them afterwards.
+
+    `override(model, noise=None, jump=None)` leaves the plain neural ODE.
+    """
+    if unknown := options.keys() - _OPTIONS:
+        raise TypeError(f"{sorted(unknown)} cannot be overridden. The options are {_OPTIONS}.")
+    blocks = [module for module in model.modules() if isinstance(module, JumpDiffusion)]
+    if not blocks:
+        raise ValueError(f"This {type(model).__name__} holds no JumpDiffusion to override.")
+    before = [{name: getattr(block, name) for name in options} for block in blocks]
+    try:
+        for block in blocks:
+            vars(block).update(options)
+            block._settings()
+        yield
+    finally:
+        for block, values in zip(blocks, before, strict=True):
+            vars(block).update(values)
+
+
+def _is_transformed() -> bool:
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return forward_mode or torch._C._are_functorch_transforms_active()
+
+
+def _times(settings: Settings, h: Tensor) -> Tensor:
+    counts = torch.arange(settings.steps, dtype=working_dtype(h.dtype), device=h.device)
+    return (counts * settings.dt).to(h.dtype)
+
+
+def _checked_state(h: Any) -> Tensor:
+    if not isinstance(h, Tensor):
+        raise TypeError(f"h must be a tensor, not {type(h).__name__}.")
+    if working_dtype(h.dtype) not in (torch.float32, torch.float64):
+        raise TypeError(f"h must be real floating point, not {h.dtype}. Pass h.float().")
+    if max(math.prod(h.shape[:1]), math.prod(h.shape[1:])) > _MAX_SIZE:
+        raise ValueError(
+            f"h has shape {tuple(h.shape)}, but the limit is {_MAX_SIZE:,} samples of as many "
+            "elements. Split it."
+        )
+    return h.to(working_dtype(h.dtype)) if is_autocasting(h) else h

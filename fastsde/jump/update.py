@@ -1,0 +1,137 @@
+"""One step around a drift that PyTorch has computed: a single kernel, and one for backward.
+
+    next = a * state + b * drift + c
+
+The factors depend on the draws alone. So backward is (a * cotangent, b * cotangent) from the same
+draws, only the seed is saved, and the derivative of backward is the step again without c.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastsde.jump import backends
+from fastsde.jump.backends import Coefficients, Launch
+from fastsde.jump.step import Settings, advance
+from fastsde.program import philox
+
+_COMMON = "Tensor seed, str backend, int step, bool per_sample, float[] coefficients"
+_library = torch.library.Library("fastsde", "FRAGMENT")
+_library.define(f"jump_step(Tensor state, Tensor drift, {_COMMON}) -> Tensor")
+# -> the cotangents of the state (empty if it is `cotangent` itself) and of the drift
+_library.define(f"jump_step_backward(Tensor cotangent, {_COMMON}) -> (Tensor, Tensor)")
+
+
+class _Rule(NamedTuple):
+    backend: str
+    step: int
+    per_sample: bool
+    coefficients: Coefficients
+
+
+def update(
+    settings: Settings, backend: str, h: Tensor, f: Tensor, seed: Tensor | None, step: int
+) -> Tensor:
+    """`h` and `f` have the same shape, device and working dtype. No seed means no noise."""
+    dt, probability = settings.step_size(step), settings.probability(step)
+    if seed is None:
+        return torch.add(h, f, alpha=dt)
+    rows, width = math.prod(h.shape[:1]), math.prod(h.shape[1:])
+    channels_last = h.dim() > 2 and not h.is_contiguous() and h.movedim(1, -1).is_contiguous()
+    rule = _Rule(backend, step, settings.jump == "depth", _coefficients(settings, dt, probability))
+
+    if backend == "torch":
+
+        def draw(op: str, columns: int, stream: int) -> Tensor:
+            return philox.draw(op, seed, stream, range(step, step + 1), rows, columns, h.dtype)[0]
+
+        flat = (x.reshape(rows, width) for x in (h, f))
+        result: Tensor = advance(settings, next(flat), next(flat), dt, probability, draw, width)
+    elif channels_last and math.prod(h.shape[2:]) % 4 == 0:
+        result = _Step.apply(*(x.flatten(2).mT for x in (h, f)), seed, rule)
+        return result.view(rows, *h.shape[2:], -1).movedim(-1, 1)
+    else:
+        result = _Step.apply(*(x.reshape(rows, width, 1) for x in (h, f)), seed, rule)
+    result = result.reshape(h.shape)
+    return result.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else result
+
+
+def _coefficients(settings: Settings, dt: float, probability: float) -> Coefficients:
+    spread = settings.sigma * math.sqrt(dt)
+    drops = settings.jump in ("dropout", "depth")
+    dt = dt / (1 - probability) if drops else dt
+    return Coefficients(
+        additive=spread * (settings.noise == "additive"),
+        multiplicative=spread * (settings.noise == "multiplicative"),
+        by_drift=spread * (settings.noise == "dropout"),
+        probability=probability,
+        size=settings.jump_scale * (settings.jump == "signed"),
+        dt_change=-dt * drops,
+        dt=dt,
+    )
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, state: Tensor, drift: Tensor, seed: Tensor, rule: _Rule) -> Tensor:
+        ctx.save_for_backward(seed)
+        ctx.rule = rule._replace(coefficients=rule.coefficients._replace(additive=0.0))
+        return torch.ops.fastsde.jump_step.default(state, drift, seed, *rule)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        coefficients = ctx.rule.coefficients
+        if not (coefficients.diffuses or coefficients.probability):
+            return cotangent, cotangent * coefficients.dt, None, None
+        of_state, of_drift = _StepBackward.apply(cotangent, *ctx.saved_tensors, ctx.rule)
+        return of_state if coefficients.scales_state else cotangent, of_drift, None, None
+
+
+class _StepBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cotangent: Tensor, seed: Tensor, rule: _Rule) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(seed)
+        ctx.rule = rule
+        return torch.ops.fastsde.jump_step_backward.default(cotangent, seed, *rule)
+
+    @staticmethod
+    def backward(ctx: Any, state: Tensor, drift: Tensor) -> tuple[Tensor | None, ...]:
+        state = state if ctx.rule.coefficients.scales_state else torch.zeros_like(drift)
+        return _Step.apply(state, drift, *ctx.saved_tensors, ctx.rule), None, None
+
+
+def _allocate(state: Tensor, *rest: Any) -> Tensor:
+    return state.new_empty(state.shape)
+
+
+def _allocate_cotangents(cotangent: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    shape = cotangent.shape if Coefficients(*rest[-1]).scales_state else (0,)
+    return cotangent.new_empty(shape), _allocate(cotangent)
+
+
+def _launch(tensors: tuple[Tensor, ...], backward: bool, seed: Tensor, *rule: Any) -> None:
+    backend, step, per_sample, coefficients = rule
+    state, drift, next_state = (tensor.contiguous() for tensor in tensors)
+    numbers = Coefficients(*coefficients)
+    launch = Launch(state, drift, next_state, seed, backward, step, per_sample, numbers)
+    backends.run(backend, launch)
+
+
+def _forward(state: Tensor, drift: Tensor, *rest: Any) -> Tensor:
+    result = _allocate(state)
+    _launch((state, drift, result), False, *rest)
+    return result
+
+
+def _backward(cotangent: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    results = _allocate_cotangents(cotangent, *rest)
+    _launch((*results, cotangent), True, *rest)
+    return results
+
+
+_library.impl("jump_step", _forward, "CompositeExplicitAutograd")
+_library.impl("jump_step_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("fastsde::jump_step", _allocate)
+torch.library.register_fake("fastsde::jump_step_backward", _allocate_cotangents)

@@ -81,7 +81,7 @@ class Encoder:
         A reading goes to the nearest grid point, and readings that share one are averaged.
         """
         values = ((self._in_order(panel) - self.mean) / self.scale).clip(-_MAX_VALUE, _MAX_VALUE)
-        place = self._places(panel)
+        place = self.places(panel)
         ends = place[np.flatnonzero(np.diff(panel.series, append=-1))] + 1
         shape = len(panel), max(self.points, ends.max())
         cells, seen = panel.series * shape[1] + place, ~np.isnan(values)
@@ -113,7 +113,8 @@ class Encoder:
         flat = torch.zeros_like(slope)
         return torch.cat([x[:, :-1], slope, flat, flat], -1), times
 
-    def _places(self, panel: Panel) -> np.ndarray:
+    def places(self, panel: Panel) -> np.ndarray:
+        """The grid point of each row."""
         if panel.clock != self.clock:
             raise ValueError(
                 f"X has {panel.clock} for times, but the training data had {self.clock}. "

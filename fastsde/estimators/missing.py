@@ -11,7 +11,7 @@ from fastsde.estimators.randomness import as_seed
 
 
 def drop(X: Any, rate: float, random_state: Any = None) -> Any:
-    """A copy of the panel X in which `rate` of each channel's observations, in each series, are NaN.
+    """A copy of the panel X with NaN for `rate` of each channel's observations in each series.
 
     The count is rounded down. With one `random_state`, a higher rate hides all that a lower one
     does. An array gives an array, and any other panel a DataFrame indexed by (series, time).

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsde.estimators.randomness import next_seed
 from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
 from fastsde.models.base import ControlledSDE
 
@@ -50,15 +49,57 @@ class Head(nn.Module):
         return self.last(hidden)
 
 
+class Standardiser(nn.Module):
+    """Batch normalisation, whose statistics for prediction are measured rather than averaged.
+
+    With few updates in an epoch, running averages lag too far behind the weights.
+    """
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("variance", torch.ones(width))
+
+    def measure(self, z: Tensor) -> None:
+        self.variance, self.mean = torch.var_mean(z, 0, correction=0)
+
+    def forward(self, z: Tensor) -> Tensor:
+        if self.training and len(z) > 1:
+            return nn.functional.batch_norm(z, None, None, training=True)
+        return nn.functional.batch_norm(z, self.mean, self.variance)
+
+
 class FinalStateNetwork(nn.Module):
-    """Solves along each series, and gives the head the state at that series' end."""
+    """Solves along each series, and gives the head the standardised state at that series' end."""
 
     def __init__(self, sde: ControlledSDE, head: Head, method: str | None) -> None:
         super().__init__()
         self.sde, self.head, self.method = sde, head, method
+        self.standardiser = Standardiser(sde.hidden_channels)
 
-    def forward(
-        self, coeffs: Tensor, times: Tensor, ends: Tensor, generator: torch.Generator
-    ) -> Tensor:
-        z = self.sde(coeffs, times, method=self.method, seed=next_seed(generator))
-        return self.head(z[torch.arange(len(z), device=z.device), ends], generator)
+    def states(self, coeffs: Tensor, times: Tensor, **noise: Any) -> Tensor:
+        return self.sde(coeffs, times, method=self.method, **noise)
+
+    def final_states(self, coeffs: Tensor, times: Tensor, ends: Tensor, **noise: Any) -> Tensor:
+        return self.states(coeffs, times, **noise)[
+            torch.arange(len(ends), device=ends.device), ends
+        ]
+
+    def forward(self, z: Tensor, generator: torch.Generator) -> Tensor:
+        return self.head(self.standardiser(z), generator)
+
+
+@torch.no_grad()
+def widen_path_weights(sde: ControlledSDE) -> None:
+    """Spreads the drift's first kinks over the range of the path, whose first channel is time.
+
+    With PyTorch's small first weights, z(T) holds little more than each channel's mean.
+    """
+    if sde.control:
+        zeta, channels = sde.drift_layers[0], sde.input_channels
+        nn.init.normal_(zeta.weight[:, -channels], std=2)
+        nn.init.normal_(zeta.weight[:, 1 - channels :], std=3 / (channels - 1) ** 0.5)
+        nn.init.normal_(zeta.bias)

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from fastsde.solver.noise import from_normals
 
 
 def as_seed(random_state: Any) -> int:
@@ -43,3 +46,24 @@ class seeded_layers(TorchFunctionMode):
         if kwargs and "generator" in kwargs:
             kwargs = {**kwargs, "generator": self.generator}
         return function(*args, **(kwargs or {}))
+
+
+class SharedBrownian:
+    """One Brownian path for all rows, so that a series' result does not depend on its batch.
+
+    It serves one solve, which asks for its steps in order. Paths 2k and 2k + 1 mirror each other,
+    which cancels most of the noise in their mean.
+    """
+
+    levy_area_approximation = "space-time"
+
+    def __init__(self, shape: tuple[int, int], device: torch.device, seed: int, path: int) -> None:
+        self.shape, self.device = shape, device
+        self._generator = np.random.default_rng([seed, path // 2])
+        self._sign = -1 if path % 2 else 1
+
+    def __call__(self, t0: Tensor, t1: Tensor, return_U: bool = False) -> Any:
+        draws = self._sign * self._generator.standard_normal((2, self.shape[1]), np.float32)
+        first, second = torch.from_numpy(draws).to(self.device)
+        dW, dU = from_normals(first, second if return_U else None, t1 - t0)
+        return (dW.expand(self.shape), dU.expand(self.shape)) if return_U else dW.expand(self.shape)

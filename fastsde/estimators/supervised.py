@@ -1,23 +1,25 @@
 """What the classifier and the regressor share: one answer for each whole series."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.model_selection import KFold
 from sktime.base import BasePanelMixin
 from torch import Tensor
 
 from fastsde.estimators import options
 from fastsde.estimators.encoding import Encoder, Paths
-from fastsde.estimators.networks import FinalStateNetwork, Head, make_sde
+from fastsde.estimators.networks import FinalStateNetwork, Head, make_sde, widen_path_weights
 from fastsde.estimators.panel import Panel
-from fastsde.estimators.randomness import as_seed, next_seed, seeded_layers
+from fastsde.estimators.randomness import SharedBrownian, as_seed, next_seed, seeded_layers
 from fastsde.estimators.training import Settings, train
 
 _SERIES_AT_ONCE = 256
+_STANDARDISING_SERIES = 64
 
 
 class SupervisedSDE(BasePanelMixin):
@@ -95,20 +97,12 @@ class SupervisedSDE(BasePanelMixin):
         """
         self.check_is_fitted()
         n_paths = self.n_paths if n_paths is None else n_paths
-        options.check({"n_paths": n_paths})
-        coeffs, times, ends = self._encoder.encode(Panel.read(X))
-        network, generator = (
-            self.network_.to(self.device),
-            torch.Generator().manual_seed(self._seed),
-        )
-        coeffs = coeffs.to(self.device)
+        options.check({"n_paths": n_paths, "device": self.device})
+        coeffs, times, ends = self._encode(Panel.read(X))
+        network, coeffs = self.network_.to(self.device), coeffs.to(self.device)
         with torch.no_grad():
-            z = torch.stack(
-                [
-                    network.sde(coeffs, times, method=self.method, seed=next_seed(generator)).cpu()
-                    for _ in range(n_paths)
-                ]
-            )
+            motions = self._brownian_motions(coeffs, n_paths)
+            z = torch.stack([network.states(coeffs, times, bm=bm).cpu() for bm in motions])
         z[:, torch.arange(len(times)) > ends[:, None]] = torch.nan
         return np.arange(len(times)) * self._encoder.spacing, z.numpy()
 
@@ -121,11 +115,34 @@ class SupervisedSDE(BasePanelMixin):
     def _check_input(self, X: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         # sktime refuses times that are floats or unsorted, so it checks a stand-in of X's size.
         stand_in = np.zeros((len(Panel.read(X)), 1, 1))
-        metadata = super()._check_input(stand_in, y, *args, **kwargs)
-        return metadata
+        return super()._check_input(stand_in, y, *args, **kwargs)
 
     def _convert_X(self, X: Any, X_mtype: str) -> Panel:
         return Panel.read(X)
+
+    def _fit_predict_boilerplate(
+        self, X: Any, y: Any, cv: Any, change_state: bool, method: str, **unused: Any
+    ) -> np.ndarray:
+        """Serves fit_predict. sktime's own cuts folds only from the containers that it knows."""
+        if cv is None:
+            return getattr((self if change_state else self.clone()).fit(X, y), method)(X)
+        if isinstance(cv, int):
+            cv = KFold(cv, shuffle=True, random_state=as_seed(self.random_state))
+        panel, y = Panel.read(X), np.asarray(self._checked_y(y))
+        if change_state:
+            self.fit(panel, y)
+        classes = np.unique(y)
+        is_proba = method == "predict_proba"
+        pooled = np.zeros((len(y), len(classes))) if is_proba else np.zeros_like(y)
+        is_predicted = np.zeros(len(y), bool)
+        for fold in cv.split(y, y):
+            kept, held = map(np.unique, fold)
+            fitted = self.clone().fit(panel.take(kept), y[kept])
+            place = np.ix_(held, classes.searchsorted(fitted.classes_)) if is_proba else held
+            pooled[place], is_predicted[held] = getattr(fitted, method)(panel.take(held)), True
+        if not is_predicted.all():
+            pooled[~is_predicted] = -1
+        return pooled
 
     def _fit(self, X: Panel, y: np.ndarray) -> Self:
         options.check(self.get_params(deep=False))
@@ -140,17 +157,32 @@ class SupervisedSDE(BasePanelMixin):
         )
         self._fit_targets(training[1])
         self._build()
-        settings = Settings(*(getattr(self, name) for name in Settings._fields))
+        examples = self._examples(*training)
         self.history_ = train(
             self.network_,
             self.network_.head.last,
             self._batch_loss,
-            self._examples(*training),
+            examples,
             validation and self._examples(*validation),
-            settings,
+            Settings(*(getattr(self, name) for name in Settings._fields)),
             self._seed,
+            self._standardising(*examples[:2]),
         )
         return self
+
+    def _standardising(self, coeffs: Tensor, ends: Tensor) -> Callable[[], None]:
+        """A function that measures z(T) on a fixed sample of the training series."""
+        count = max(_STANDARDISING_SERIES, len(ends) // 10)
+        rows = torch.from_numpy(np.random.default_rng(self._seed).permutation(len(ends))[:count])
+        pieces = [(coeffs[piece], ends[piece]) for piece in rows.split(_SERIES_AT_ONCE)]
+
+        @torch.no_grad()
+        def measure() -> None:
+            generator = torch.Generator().manual_seed(self._seed)
+            z = [self._final_states(*piece, generator) for piece in pieces]
+            self.network_.standardiser.measure(torch.cat(z))
+
+        return measure
 
     def _split(self, X: Panel, y: np.ndarray) -> tuple[Any, Any]:
         if self.__validation is not None:
@@ -180,6 +212,7 @@ class SupervisedSDE(BasePanelMixin):
             self.num_layers,
             self.model_options,
         )
+        widen_path_weights(sde)
         head = Head(self.hidden_channels, self._output_count(), self.dropout)
         return FinalStateNetwork(sde, head, self.method)
 
@@ -190,29 +223,35 @@ class SupervisedSDE(BasePanelMixin):
         coeffs, _, ends = self._encode(X)
         return [coeffs, ends, self._targets(y)]
 
+    def _final_states(self, coeffs: Tensor, ends: Tensor, generator: torch.Generator) -> Tensor:
+        times = torch.arange(coeffs.shape[1] + 1, dtype=coeffs.dtype) * self._encoder.dt
+        coeffs, ends = coeffs.to(self.device), ends.to(self.device)
+        return self.network_.final_states(coeffs, times, ends, seed=next_seed(generator))
+
     def _batch_loss(self, batch: Sequence[Tensor], generator: torch.Generator) -> Tensor:
         coeffs, ends, targets = batch
-        times = torch.arange(coeffs.shape[1] + 1, dtype=coeffs.dtype) * self._encoder.dt
-        return self._loss(self.network_(coeffs, times, ends, generator), targets)
+        z = self._final_states(coeffs, ends, generator)
+        return self._loss(self.network_(z, generator), targets)
 
     @torch.no_grad()
     def _outputs(self, X: Panel) -> Tensor:
         """The head's output on each sample path: (paths, series, outputs)."""
         options.check({"n_paths": self.n_paths, "device": self.device})
-        network, generator = (
-            self.network_.to(self.device),
-            torch.Generator().manual_seed(self._seed),
-        )
-        pieces = []
-        for coeffs, times, ends in self._in_pieces(X):
-            paths = [network(coeffs, times, ends, generator) for _ in range(self.n_paths)]
-            pieces.append(torch.stack(paths).cpu())
-        return torch.cat(pieces, 1).double()
-
-    def _in_pieces(self, X: Panel) -> Iterator[Paths]:
+        self._encoder.places(X)
+        network, pieces = self.network_.to(self.device), []
         for start in range(0, len(X), _SERIES_AT_ONCE):
             coeffs, times, ends = self._encode(X.take(np.arange(start, start + _SERIES_AT_ONCE)))
-            yield Paths(coeffs.to(self.device), times, ends.to(self.device))
+            coeffs, ends = coeffs.to(self.device), ends.to(self.device)
+            outputs = [
+                network(network.final_states(coeffs, times, ends, bm=bm), torch.Generator())
+                for bm in self._brownian_motions(coeffs, self.n_paths)
+            ]
+            pieces.append(torch.stack(outputs).cpu())
+        return torch.cat(pieces, 1).double()
+
+    def _brownian_motions(self, coeffs: Tensor, count: int) -> list[SharedBrownian]:
+        shape = len(coeffs), len(self.network_.standardiser.mean)
+        return [SharedBrownian(shape, coeffs.device, self._seed, path) for path in range(count)]
 
     def _export(self) -> dict[str, Any]:
         return {

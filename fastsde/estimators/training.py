@@ -36,11 +36,13 @@ def train(
     validation: Sequence[Tensor] | None,
     settings: Settings,
     seed: int,
+    prepare: Callable[[], None] = lambda: None,
 ) -> History:
     """Trains `network` in place, on tensors whose first axis counts examples.
 
     With a validation set and a patience, it ends with the weights of the lowest validation loss.
     Otherwise it runs every epoch and keeps the last weights. Returns each epoch's losses.
+    `prepare` is called before the weights are validated or kept.
     """
     network.to(settings.device)
     generator = torch.Generator().manual_seed(seed)
@@ -71,6 +73,8 @@ def train(
                 total += value.detach() * len(rows)
             history["train_loss"].append(total.item() / count)
             network.eval()
+            if validation or epoch == epochs[-1]:
+                prepare()
             if validation:
                 history["validation_loss"].append(_mean_loss(loss, validation, settings, seed))
             progress.set_postfix({name: curve[-1] for name, curve in history.items()}, False)

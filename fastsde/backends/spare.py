@@ -30,4 +30,4 @@ def empty_like(like: Tensor, shape: Sequence[int]) -> Tensor:
         block = like.new_empty(size, dtype=torch.uint8).numpy()
     lease = block[:size]
     weakref.finalize(lease, _spare.__setitem__, None, block).atexit = False
-    return torch.frombuffer(lease, dtype=like.dtype).view(shape).detach()  # type: ignore[arg-type]
+    return torch.frombuffer(lease, dtype=like.dtype).view(shape).detach()

@@ -222,7 +222,7 @@ class ControlledSDE(nn.Module):
     def _check_matches(self, name: str, tensor: Tensor) -> None:
         initial = self.initial
         # Walking a module's parameters costs more than all the rest of the checks.
-        weight = initial._parameters.get("weight")
+        weight: Tensor | None = initial._parameters.get("weight")
         if weight is None:
             weight = next(initial.parameters(), tensor)
         if tensor.device != weight.device:

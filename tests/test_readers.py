@@ -158,6 +158,9 @@ REFUSED = [
     (".csv", with_times("2024-01-01", "now"), "line 3: the time 'now'"),
     (".csv", with_times("13/01/2024", "01/14/2024"), "line 3: the time"),
     (".csv", with_times("2024-01-01 10:00Z", "2024-01-01 11:00"), "line 3.*no time zone"),
+    (".csv", semicolons("1", "1e999"), "line 3.*not a finite number"),
+    (".csv", semicolons("1", "1-2"), "line 3.*not a finite number"),
+    (".arff", FLAT.replace("b'}", "b}"), "unclosed quote"),
     (".xlsx", b"PK", "save it as CSV"),
     (".ts", TS.replace("@classLabel", "@clasLabel"), "line 9.*Did you mean @classLabel"),
     (".ts", TS.replace("@equalLength", "@equalLenght"), "Did you mean @equalLength"),
@@ -230,6 +233,11 @@ def test_time_stamps_in_a_ts_file(load):
     np.testing.assert_array_equal(X, [[1, 4], [NAN, NAN], [3, NAN], [5, 7], [6, 8]])
     X, y = load("@timeStamps true\n@targetLabel true\n@data\n(2024-01-31 10:30:00,1):2.5", ".ts")
     assert (X.index.tolist(), y.tolist()) == ([(0, pd.Timestamp("2024-01-31 10:30"))], [2.5])
+
+
+def test_an_accent_is_the_same_in_either_form(load):
+    contents = CSV.replace("25,Up", "25,\xe9").replace("1.5,Up", "1.5,e\u0301")
+    assert load(contents)[1].tolist() == ["\xe9", "Down"]
 
 
 def test_labels_that_differ_in_case_can_be_kept_apart(load):

@@ -15,7 +15,7 @@ from fastsde.readers.long_table import ROLES
 from fastsde.readers.numbers import to_numbers
 from fastsde.readers.options import Options
 from fastsde.readers.panel import Data, from_arrays
-from fastsde.readers.text import read_table, shown, suggestion, tidy
+from fastsde.readers.text import read_table, shown, suggestion
 
 _TAGS = ("@relation", "@attribute", "@end", "@data")
 _NUMERIC = ("numeric", "real", "integer")
@@ -83,7 +83,10 @@ def _classes(kind: str) -> list[str]:
         return []
     words = shlex.shlex(kind[1:-1], posix=True)
     words.whitespace, words.whitespace_split, words.commenters = ",", True, ""
-    return [tidy(word) for word in words]
+    try:
+        return [word.strip() for word in words]
+    except ValueError:
+        raise ValueError(f"the list of classes {shown(kind)} has an unclosed quote.") from None
 
 
 def _rows(
@@ -120,7 +123,7 @@ def _rows(
         cells = dict(zip(table.index, table.to_numpy().tolist(), strict=True))
         rows = {line: [row[: widths[line] - has_label]] for line, row in cells.items()}
         texts = {line: row[widths[line] - 1] for line, row in cells.items()}
-    labels = pd.Series({line: tidy(text.strip().strip("'\"")) for line, text in texts.items()})
+    labels = pd.Series({line: text.strip().strip("'\"").strip() for line, text in texts.items()})
     return _values(rows, length, options), labels
 
 

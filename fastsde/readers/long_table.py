@@ -11,7 +11,7 @@ from fastsde.readers import panel
 from fastsde.readers.labels import complete, folded, one_spelling, to_labels
 from fastsde.readers.numbers import decimal_mark, is_gap, is_number, to_numbers
 from fastsde.readers.options import Options
-from fastsde.readers.text import listed, read_table, shown, tidy
+from fastsde.readers.text import listed, read_table, shown
 from fastsde.readers.times import are_numbers, to_times
 
 _SUBJECTS = ("series", "instance", "case", "subject", "patient", "record")
@@ -78,7 +78,7 @@ def _find_header(lines: list[str], options: Options) -> tuple[int, str]:
     for start, line in enumerate(lines[:MAX_TITLE_LINES]):
         for separator in options.separator or SEPARATORS:
             cells = csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True)
-            names = [tidy(name) for name in next(cells)]
+            names = [name.strip() for name in next(cells)]
             found = sum(bool(_candidates(role, names, options)) for role in ("series", "time"))
             if found == 2:
                 return start, separator

@@ -49,7 +49,7 @@ def decimal_mark(table: pd.DataFrame, separator: str, options: Options) -> str:
     if options.decimal:
         return options.decimal
     doubtful = []
-    for text in pd.unique(table.to_numpy().ravel()):
+    for text in table.to_numpy().flat:
         if "." not in text and "," not in text:
             continue
         point, comma = number(text, "."), number(text, ",")
@@ -74,9 +74,11 @@ def to_numbers(
     """Floats, with NaN for the gaps."""
     codes, spellings = pd.factorize(np.asarray(texts, dtype=object))
     values = np.full(len(spellings), np.nan)
-    for code, text in enumerate(spellings):
-        if is_gap(text, options):
-            continue
+    codes_left = np.flatnonzero([not is_gap(text, options) for text in spellings])
+    if (plain := _plain_numbers(spellings[codes_left], decimal)) is not None:
+        values[codes_left] = plain
+        return without_markers(values, options)[codes]
+    for code, text in zip(codes_left, spellings[codes_left], strict=True):
         if (value := number(text, decimal)) is None:
             line = np.asarray(lines)[np.argmax(codes == code)]
             raise ValueError(f"line {line}{place}: {_not_a_number(text, line, decimal)}")
@@ -88,6 +90,17 @@ def without_markers(values: np.ndarray, options: Options) -> np.ndarray:
     """With `na_values=["-999"]`, -999.0 is a gap too."""
     markers = [value for text in options.na_values if (value := number(text, ".")) is not None]
     return np.where(np.isin(values, markers), np.nan, values)
+
+
+def _plain_numbers(texts: np.ndarray, decimal: str) -> np.ndarray | None:
+    """The quick way, which gives None unless all are finite and have no groups of thousands."""
+    if not re.fullmatch(rf"[-+0-9eE{decimal}]*", "".join(texts)):
+        return None
+    try:
+        values = np.array([float(text.replace(",", ".")) for text in texts])
+    except ValueError:
+        return None
+    return values if np.isfinite(values).all() else None
 
 
 def _not_a_number(text: str, line: int, decimal: str) -> str:

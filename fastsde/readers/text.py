@@ -12,8 +12,8 @@ import pandas as pd
 
 from fastsde.readers.options import Options
 
-MAX_BYTES = 2 * 1024**3
-MAX_CELLS = 500_000_000
+MAX_BYTES = 1024**3
+MAX_CELLS = 200_000_000
 
 
 def read_lines(path: Path, options: Options) -> list[str]:
@@ -32,7 +32,8 @@ def read_lines(path: Path, options: Options) -> list[str]:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"line {line} holds a NUL character, so it is not plain text. {advice}")
-    lines = text.split("\n")
+    # macOS writes an accent as a character of its own.
+    lines = unicodedata.normalize("NFC", text).split("\n")
     for number in options.skip_lines:
         if not 1 <= number <= len(lines):
             raise ValueError(f"--skip-lines names line {number}, but it has {len(lines)} lines.")
@@ -61,7 +62,7 @@ def read_table(
                 f"{MAX_CELLS:,} cells. Split the file, or thin the series."
             )
         table = pd.read_csv(
-            io.StringIO("\n".join(lines) + "\n"),
+            io.BytesIO("\n".join([*lines, ""]).encode()),
             sep=separator,
             quotechar=quote,
             skipinitialspace=True,
@@ -79,17 +80,12 @@ def read_table(
         raise ValueError(
             f"line {numbers[-2]} opens a quotation ({quote}) that is never closed."
         ) from None
-    codes, texts = pd.factorize(table.to_numpy().ravel())
-    cells = np.array([tidy(text) for text in texts], dtype=object)[codes].reshape(table.shape)
+    cells = np.frompyfunc(str.strip, 1, 1)(table.to_numpy())
     filled = (cells != "").any(axis=1)
     index = np.array(numbers[:-1])[filled]
     return pd.DataFrame(cells[filled], index, dtype=object), pd.Series(widths)[filled].set_axis(
         index
     )
-
-
-def tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text.strip())
 
 
 def shown(value: object) -> str:

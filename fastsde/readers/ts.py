@@ -16,7 +16,7 @@ from fastsde.readers import panel
 from fastsde.readers.labels import complete, to_labels
 from fastsde.readers.numbers import to_numbers, without_markers
 from fastsde.readers.options import Options
-from fastsde.readers.text import shown, suggestion, tidy
+from fastsde.readers.text import shown, suggestion
 from fastsde.readers.times import to_times
 
 _FLAGS = ("@timeStamps", "@missing", "@univariate", "@equalLength", "@classLabel", "@targetLabel")
@@ -53,7 +53,7 @@ def read_ts(path: Path, lines: list[str], options: Options) -> panel.Data:
         if bare := [line for line, row in rows.items() if len(row) < 2]:
             raise ValueError(f"line {bare[0]} has no ':' and label, which the header promises.")
         options = dataclasses.replace(options, regression=options.regression or is_target)
-        texts = pd.Series({line: tidy(row.pop()) for line, row in rows.items()})
+        texts = pd.Series({line: row.pop().strip() for line, row in rows.items()})
         labels = to_labels(texts, ".", options, header.classes)
     _check_shapes(rows, header)
     if is_stamped:
@@ -90,7 +90,7 @@ def _header(lines: list[str]) -> Header:
                 raise ValueError(f"line {header.lines}: {tag} is {shown(value)}, not a count.")
             header.counts[tag] = int(value)
         if tag == "@classLabel":
-            header.classes = [tidy(text) for text in values[1:]]
+            header.classes = values[1:]
     raise ValueError("it has no line that says @data, which must stand before the series.")
 
 

@@ -6,6 +6,8 @@ pytest-benchmark prints these rows. To have them as ratios:
     python -m bench.test_jump build/jump.json
 """
 
+import functools
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ import torch
 from torch import nn
 
 from bench.tables import Results, figure, markdown
+from bench.test_speed import TURNS, in_turns
 from fastsde.jump import ImageClassifier, JumpDiffusion
 from fastsde.jump.step import Settings
 from fastsde.jump.update import update
@@ -32,6 +35,12 @@ UPDATES = {
     "dropout jumps": (None, "dropout"),
     "random depth": (None, "depth"),
 }
+# Compiling takes a quarter of a minute for each update.
+UPDATE_RUNS = [
+    (name, turn, contender)
+    for name, turn, contender in itertools.product(UPDATES, TURNS, ("fastsde", "loop", "compiled"))
+    if contender != "compiled" or name in ("multiplicative noise, signed jumps", "additive noise")
+]
 NOISY = {"noise": "multiplicative", "sigma": SIGMA, "jump_rate": RATE, "jump_scale": SCALE}
 
 
@@ -86,14 +95,12 @@ def fused(h, f, noise, jump):
     return update(settings, "cpu", h, f, random_seed(h.device), 0)
 
 
-@pytest.mark.parametrize("contender", ["fastsde", "loop", "compiled"])
-@pytest.mark.parametrize("name", UPDATES)
-def test_update(measure, name, contender):
+@pytest.mark.parametrize(("name", "turn", "contender"), UPDATE_RUNS)
+def test_update(measure, name, turn, contender):
     layout = torch.channels_last if "channels last" in name else torch.contiguous_format
     h, f, cotangent = (torch.randn(SHAPE).contiguous(memory_format=layout) for _ in range(3))
     inputs = h.requires_grad_(), f.requires_grad_()
     if contender == "compiled":
-        torch.compiler.reset()
         step = torch.compile(for_the_compiler)
     else:
         step = fused if contender == "fastsde" else in_pytorch
@@ -101,13 +108,11 @@ def test_update(measure, name, contender):
     def work():
         torch.autograd.grad(step(*inputs, *UPDATES[name]), inputs, cotangent)
 
-    measure(work, "jump update", name, contender, seconds=0.5)
+    measure(work, "jump update", name, contender, seconds=0.3)
 
 
-@pytest.mark.parametrize("column", ["noise-free", "noisy"])
-@pytest.mark.parametrize("steps", [5, 10, 20, 40])
-@pytest.mark.parametrize("mode", ["forward", "training"])
-def test_depth(measure, mode, steps, column):
+@functools.cache
+def network_pass(mode, steps, column):
     options = NOISY if column == "noisy" else {}
     model = ImageClassifier.preset("cifar10", dt=1 / steps, **options)
     images = torch.randn(16, 3, 32, 32)
@@ -118,12 +123,23 @@ def test_depth(measure, mode, steps, column):
         if mode == "training":
             torch.autograd.grad(loss, list(model.parameters()))
 
-    measure(work, f"jump depth, {mode}", str(steps), column, seconds=0.7)
+    return work
+
+
+# The two differ by less than the machine drifts, so they alternate call by call.
+@pytest.mark.parametrize("column", ["noise-free", "noisy"])
+@pytest.mark.parametrize("turn", range(9))
+@pytest.mark.parametrize("steps", [5, 10, 20, 40])
+@pytest.mark.parametrize("mode", ["forward", "training"])
+def test_depth(measure, mode, steps, turn, column):
+    work = network_pass(mode, steps, column)
+    measure(work, f"jump depth, {mode}", str(steps), column, seconds=0, rounds=1)
 
 
 @pytest.mark.parametrize("contender", ["fastsde", "loop"])
+@in_turns
 @pytest.mark.parametrize(("batch", "width", "steps"), [(32, 32, 10), (32, 32, 100), (1024, 64, 10)])
-def test_mlp_drift(measure, batch, width, steps, contender):
+def test_mlp_drift(measure, batch, width, steps, turn, contender):
     layers = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
     block = JumpDiffusion(lambda t, h: layers(h), 1 / steps, **NOISY)
     start = torch.randn(batch, width)
@@ -137,7 +153,7 @@ def test_mlp_drift(measure, batch, width, steps, contender):
         final = (block if contender == "fastsde" else loop)(start)
         torch.autograd.grad(final.square().mean(), list(layers.parameters()))
 
-    measure(work, "jump mlp", f"{batch} x {width}, {steps} steps", contender, seconds=0.5)
+    measure(work, "jump mlp", f"{batch} x {width}, {steps} steps", contender, seconds=0.3)
 
 
 def report(path):

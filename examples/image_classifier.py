@@ -41,6 +41,7 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
 def as_tensor(image: Any) -> Tensor:
     """Tensors have their channels first, arrays and PIL images last. Bytes are scaled to [0, 1]."""
     if not isinstance(image, Tensor):
+        image = image.convert("RGB") if getattr(image, "mode", None) == "P" else image
         image = torch.tensor(np.atleast_3d(image).copy()).permute(2, 0, 1)
     image = image[None] if image.dim() == 2 else image
     return image / 255 if image.dtype == torch.uint8 else image.float()
@@ -51,7 +52,9 @@ def collate(pairs: list[tuple[Any, int]]) -> tuple[Tensor, Tensor]:
     return images, torch.tensor([int(label) for _, label in pairs])
 
 
-def train(data: Dataset, epochs: int = EPOCHS, device: str = "cpu", **options: Any) -> Any:
+def train(
+    data: Dataset, epochs: int = EPOCHS, device: str = "cpu", **options: Any
+) -> ImageClassifier:
     """`options` are the classifier's."""
     channels, classes, count = 0, 0, 0
     for images, labels in DataLoader(data, 32, collate_fn=collate):

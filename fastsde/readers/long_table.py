@@ -142,8 +142,9 @@ def _roles(names: list[str], options: Options) -> dict[str, str]:
 
 
 def _check_not_text(cells: pd.Series, options: Options) -> None:
-    texts = [text for text in cells.unique() if not is_gap(text, options)]
-    if texts and not any(map(is_number, texts)):
+    if any(map(is_number, cells)):
+        return
+    if texts := [text for text in cells.unique() if not is_gap(text, options)]:
         raise ValueError(
             f"the column {shown(cells.name)} holds no numbers: line {(cells == texts[0]).idxmax()} "
             f"has {shown(texts[0])}. Write it as plain numbers, "

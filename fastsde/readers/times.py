@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from fastsde.readers.numbers import is_gap, is_number, to_numbers
+from fastsde.readers.numbers import NUMERIC_GAPS, is_number, to_numbers
 from fastsde.readers.options import Options
 from fastsde.readers.text import shown
 
@@ -34,7 +34,7 @@ def to_times(texts: pd.Series, decimal: str, options: Options) -> pd.Index:
     codes, _ = pd.factorize(texts)
     first = texts.drop_duplicates()
     for line, text in first.items():
-        if is_gap(text, Options()):
+        if text.casefold() in NUMERIC_GAPS:
             raise ValueError(f"line {line} has no time. Fill it in, or pass --skip-lines {line}.")
     if not are_numbers(first, options):
         return pd.DatetimeIndex(_to_dates(first, options))[codes]

@@ -23,6 +23,8 @@ FORMAT, VERSION = "fastsde-estimator", 1
 # The only classes that a file can name.
 ESTIMATORS = (
     "NeuralSDEClassifier",
+    "NeuralSDEForecaster",
+    "NeuralSDEImputer",
     "NeuralSDERegressor",
 )
 # Zip's complaints include RuntimeError (a password) and OSError (a bad offset).

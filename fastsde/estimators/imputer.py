@@ -1,0 +1,267 @@
+"""Fills the gaps in series."""
+
+import functools
+import math
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api.types import is_numeric_dtype
+from sktime.transformations.base import BaseTransformer
+from torch import Tensor, nn
+
+from fastsde.estimators import frames
+from fastsde.estimators.networks import Head
+from fastsde.estimators.randomness import next_seed
+from fastsde.estimators.readings import TOLERANCE, Neighbour, Readings, between, ranges
+from fastsde.estimators.windowed import STATES_AT_ONCE, WindowedSDE, WindowLoss, at_times
+
+# How many numbers of each kind the head gives `_blend` for a value.
+_OUTPUTS = (3, 1, 1, 2, 1)
+# Little data is shown this many times in an epoch, with other values hidden each time.
+_LEAST_WINDOWS = 128
+_MOST_HIDDEN = 0.6
+# In standard deviations, so that an outlier does not disturb the other channels.
+_MOST_INPUT = 5
+# In units of the usual error.
+_OUTLIER = 10.0
+
+
+class NeuralSDEImputer(WindowedSDE, BaseTransformer):
+    """Replaces NaN in one series or a panel, with unequal lengths and uneven time stamps.
+
+    Two SDEs read `window_length` steps around a gap, one forwards and one backwards. A head turns
+    their states into a correction of linear interpolation, averaged over `n_paths` sample paths.
+    It learns by hiding observed values, so it needs no complete data. Observed values are kept.
+
+    `horizon` is the solver's time for one window. The other options are NeuralSDEClassifier's.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pandas as pd
+    >>> from fastsde.estimators import NeuralSDEImputer
+    >>> X = pd.Series([0, 1, np.nan, 3, 4], index=[0, 0.5, 1, 1.5, 2])
+    >>> NeuralSDEImputer(random_state=0, max_epochs=1).fit_transform(X).round().tolist()
+    [0.0, 1.0, 2.0, 3.0, 4.0]
+    """
+
+    _tags: ClassVar[dict[str, Any]] = {
+        "X_inner_mtype": frames.MTYPES,
+        "fit_is_empty": False,
+        "transform-returns-same-time-index": True,
+        "capability:missing_values:removes": True,
+    }
+
+    def _check_X_y(self, X: Any = None, y: Any = None, return_metadata: bool = False) -> Any:
+        if not frames.is_timed(X):
+            return super()._check_X_y(X, y, return_metadata)
+        # sktime refuses times that are floats or unsorted. Panel checks these frames instead.
+        frame = pd.DataFrame(X)
+        for name, column in frame.items():
+            if (
+                column.dtype.kind == "O"
+                and column.notna().any()
+                and not is_numeric_dtype(column.infer_objects())
+            ):
+                raise TypeError(f"Channel {name!r} of X is categorical. Encode it or remove it.")
+        return (frame, None, {"given": X}, None, None) if return_metadata else (frame, *[None] * 3)
+
+    def _convert_output(self, X: pd.DataFrame, metadata: Any, inverse: bool = False) -> Any:
+        given = metadata.get("given") if metadata else None
+        if given is None:
+            return super()._convert_output(X, metadata, inverse)
+        return X.iloc[:, 0].rename(given.name) if isinstance(given, pd.Series) else X
+
+    def _fit(self, X: pd.DataFrame, y: None = None) -> Self:
+        panel = frames.as_panel(X)
+        self._learn_scales(panel)
+        readings = self._readings(panel)
+        # How far each channel strays from the line between its neighbours.
+        row, channel = np.nonzero(readings.seen)
+        strays = np.abs(readings.values[row, channel] - between(*readings.around(row, channel)))
+        count = readings.seen.sum(0).clip(1)
+        self._unit = (np.bincount(channel, strays, len(count)) / count).clip(1e-3)
+        # Scattered rows stand for a series' gaps better than its end would.
+        lots = np.random.default_rng(self._seed).permutation(len(readings))
+        held = self._held_out(readings, lots + 1 <= self.validation_fraction * len(lots))
+        kept = Readings(
+            readings.series, readings.time, np.where(held[:, None], np.nan, readings.values)
+        )
+        training, validation = self._lessons(kept, ~held), self._lessons(readings, held)
+        if training is None:
+            training, validation = self._lessons(readings, np.ones_like(held)), None
+        assert training is not None
+        self._train(training, validation)
+        return self
+
+    @torch.no_grad()
+    def _transform(self, X: pd.DataFrame, y: None = None) -> pd.DataFrame:
+        generator, panel = self._ready(), frames.as_panel(X)
+        readings = self._readings(panel)
+        row, channel = np.nonzero(~readings.seen)
+        # A window fills its middle half, or more of it at either end of a series.
+        half, span = (self.window_length - 1) / 2, readings.time[readings.last[row]]
+        start = (readings.time[row] // half - 0.5) * half
+        start = np.floor(start.clip(0, np.maximum(span - 2 * half, 0)))
+        is_first = (np.diff(start, prepend=-1) != 0) | (
+            np.diff(readings.series[row], prepend=-1) != 0
+        )
+        window, first, start = is_first.cumsum() - 1, readings.first[row[is_first]], start[is_first]
+        filled = readings.values.copy()
+        size = max(1, STATES_AT_ONCE // (4 * self.n_paths * self.window_length))
+        for low in range(0, len(first), size):
+            part, windows = (
+                slice(*np.searchsorted(window, [low, low + size])),
+                slice(low, low + size),
+            )
+            gaps = window[part] - low, row[part], channel[part]
+            paths = self._paths(
+                readings, first[windows], start[windows], gaps, self.n_paths, generator
+            )
+            filled[gaps[1:]] = paths.mean(0).cpu().numpy()
+        filled = (filled * self._encoder.scale + self._encoder.mean)[:, self._channel_order(X)]
+        values = np.empty_like(filled)
+        values[frames.sorting(X)] = np.where(np.isnan(panel.values), filled, panel.values)
+        return pd.DataFrame(values, X.index, X.columns)
+
+    def _lessons(
+        self, readings: Readings, is_target: np.ndarray
+    ) -> tuple[WindowLoss, np.ndarray] | None:
+        """A loss on the rows `is_target`, and the rows at which its windows start."""
+        rows, is_scored = np.arange(len(readings)), is_target & readings.seen.any(1)
+        ends, count = readings.row_at(rows, self.window_length - 1), is_scored.cumsum()
+        # Once a window reaches the end of a series, later ones add nothing.
+        is_new = (rows == readings.first) | (np.roll(ends, 1) < readings.last)
+        starts = rows[is_new & (count[ends] > count - is_scored)]
+        if not len(starts):
+            return None
+        loss = functools.partial(self._loss, readings, is_target, ends)
+        return loss, starts.repeat(math.ceil(_LEAST_WINDOWS / len(starts)))
+
+    def _loss(
+        self,
+        readings: Readings,
+        is_target: np.ndarray,
+        ends: np.ndarray,
+        starts: np.ndarray,
+        generator: torch.Generator,
+    ) -> Tensor:
+        window, row = ranges(starts, ends[starts] + 1)
+        time, values = readings.time[row] - readings.time[starts[window]], readings.values[row]
+        rng = np.random.default_rng(next_seed(generator))
+        hidden = _hide(window, time, values.shape[1], rng)
+        shown = Readings(window, time, np.where(hidden, np.nan, values))
+        scored = hidden & readings.seen[row] & is_target[row, None]
+        row, channel = np.nonzero(scored)
+        gaps = window[row], row, channel
+        paths = self._paths(
+            shown, np.unique(shown.first), np.zeros(len(starts)), gaps, 1, generator
+        )
+        errors = (paths[0] - self._tensor(values[scored])) / self._unit.mean()
+        # Squared, but for outliers.
+        losses = 2 * nn.functional.huber_loss(
+            errors, torch.zeros_like(errors), reduction="sum", delta=_OUTLIER
+        )
+        return losses / max(len(errors), 1)
+
+    def _make_network(self) -> nn.ModuleDict:
+        channels, width = len(self._encoder.mean), self.hidden_channels
+        head = Head(2 * width, sum(_OUTPUTS) * channels, self.dropout)
+        # Training starts from linear interpolation.
+        with torch.no_grad():
+            for parameter in head.last.parameters():
+                parameter.zero_()
+        layers = {name: self._make_sde(2 * channels) for name in ("forwards", "backwards")}
+        return nn.ModuleDict({**layers, "row": nn.Linear(3 * channels, 2 * width), "head": head})
+
+    def _paths(
+        self,
+        readings: Readings,
+        first: np.ndarray,
+        start: np.ndarray,
+        gaps: tuple[np.ndarray, np.ndarray, np.ndarray],
+        n_paths: int,
+        generator: torch.Generator,
+    ) -> Tensor:
+        """(paths, gaps), for gaps given by window, row and channel.
+
+        Each window begins `start` steps after the row `first`.
+        """
+        window, row, channel = gaps
+        offsets = start[:, None] + np.arange(self.window_length)
+        x = self._tensor(
+            np.concatenate(readings.resample(first, offsets, readings.last[first]), -1)
+        )
+        x = x.clamp(-_MOST_INPUT, _MOST_INPUT)
+        forwards = self._solve("forwards", x, n_paths, generator)
+        backwards = self._solve("backwards", x.flip(1), n_paths, generator).flip(2)
+
+        rows, where, inverse = np.unique(row, return_index=True, return_inverse=True)
+        place = readings.time[rows] - start[window[where]]
+        z = at_times(torch.cat([forwards, backwards], -1), window[where], place)
+        # What the other channels did at this very time says most about what this one did.
+        line = between(*readings.around(rows[:, None], np.arange(readings.values.shape[1])))
+        surprise = np.nan_to_num(readings.values[rows] - line) / self._unit
+        own = self._tensor(np.concatenate([line, surprise, readings.seen[rows]], -1))
+        z = z + self.network_["row"](own.clamp(-_MOST_INPUT, _MOST_INPUT))
+        outputs = (
+            self.network_["head"](z, generator).unflatten(-1, (-1, sum(_OUTPUTS))).flatten(1, 2)
+        )
+        index = torch.as_tensor(inverse * readings.values.shape[1] + channel, device=z.device)
+        neighbours = readings.around(row, channel, depth=2)
+        return self._blend(outputs.index_select(1, index), neighbours, self._unit[channel])
+
+    def _blend(self, outputs: Tensor, neighbours: list[Neighbour], unit: np.ndarray) -> Tensor:
+        """A weighted mean of the two nearest observations and a level, plus a parabola."""
+        values, distances = (np.stack(part, -1) for part in zip(*neighbours, strict=True))
+        exists = np.isfinite(distances)
+        # Kept apart, since rows may share a time.
+        times = np.nan_to_num(distances, posinf=1e9) * [-1, 1, -1, 1] + TOLERANCE * np.array(
+            [-1, 1, -2, 2]
+        )
+        bends = (
+            np.tanh(_quadratic_terms(times, values))
+            * exists[:, 2:]
+            * exists[:, :2].all(1, keepdims=True)
+        )
+
+        logits, level, shift, curved, fading = outputs.split(_OUTPUTS, -1)
+        closeness = -self._tensor(np.log(np.abs(times[:, :2]))) * (1 + fading.tanh())
+        near = (logits[..., :2] + closeness).masked_fill(
+            self._tensor(exists[:, :2]) == 0, -torch.inf
+        )
+        # The level matters at first only where a channel is rough, or far from any observation.
+        far = logits[..., 2:] + self._tensor(2 * np.log(unit[:, None]) - 3)
+        weights = torch.cat([near, far], -1).softmax(-1)
+        mean = (weights[..., :2] * self._tensor(values[:, :2])).sum(-1) + weights[..., 2] * level[
+            ..., 0
+        ]
+        return mean + shift[..., 0] * self._tensor(unit) + (curved * self._tensor(bends)).sum(-1)
+
+    def _export(self) -> dict[str, Any]:
+        return {**super()._export(), "unit": self._unit}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._unit, self._is_fitted = state["unit"], True
+
+
+def _quadratic_terms(times: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """What the third or the fourth point adds, at time 0, to the line through the first two."""
+    slope = np.diff(values[:, :2]) / np.diff(times[:, :2])
+    outer = (values[:, 2:] - values[:, :2]) / (times[:, 2:] - times[:, :2])
+    return (outer - slope) / (times[:, 2:] - times[:, 1::-1]) * times[:, :1] * times[:, 1:2]
+
+
+def _hide(
+    window: np.ndarray, time: np.ndarray, channels: int, rng: np.random.Generator
+) -> np.ndarray:
+    """(rows, channels). A window loses single values, whole rows, or a stretch of each channel."""
+    count = window[-1] + 1
+    kind, rate = rng.integers(3, size=count), rng.uniform(0.05, _MOST_HIDDEN, count)
+    lots = rng.random((len(window), channels))
+    place = time / (time[np.searchsorted(window, window, "right") - 1] + 1)
+    stretch = 2 * ((place[:, None] + rng.random((count, channels))[window]) % 1)
+    return np.choose(kind[window, None], [lots, lots[:, :1], stretch]) < rate[window, None]

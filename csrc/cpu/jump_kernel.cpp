@@ -47,7 +47,6 @@ FASTSDE_INLINE void put_in_order(V (&columns)[4]) {
 template <class T>
 class Stepper {
     using V = Vector<T>;
-    using Wide = Vector<uint64_t>;
     using Draws = V[kBlocksAtOnce][4];
 
   public:
@@ -56,12 +55,8 @@ class Stepper {
           channels_last_(step.channels > 1),
           lines_per_row_(channels_last_ ? step.positions / 4 : 1),
           line_length_(channels_last_ ? step.channels : step.positions),
-          block_length_(channels_last_ ? kLanes<T> : 4 * kLanes<T>) {
-        for (int round = 0; round < kPhiloxRounds; ++round) {
-            for (int half = 0; half < 2; ++half)
-                keys_[round][half] = splat<Wide>(philox_key(*step.seed, half, round));
-        }
-    }
+          block_length_(channels_last_ ? kLanes<T> : 4 * kLanes<T>),
+          generator_(*step.seed) {}
 
     void run(int share, int shares) {
         const int64_t per_line = (line_length_ + block_length_ - 1) / block_length_;
@@ -89,48 +84,17 @@ class Stepper {
   private:
     template <bool Normal>
     FASTSDE_OUTLINE void draw(Draws& draws, uint64_t stream) const {
-        // A wide vector has half as many lanes as one of float32: even and odd ones go apart.
-        constexpr int kParts = sizeof(uint64_t) / sizeof(T);
         const uint64_t step = step_.step, stride = lines_per_row_;
-        const Wide groups = lane_by_lane<Wide>([=](int lane) { return kParts * lane * stride; });
         for (int block = 0; block < count_; ++block) {
             if (Normal || !step_.diffuses()) prefetch(blocks_[block]);
-            Wide parts[kParts][4];
-            FASTSDE_UNROLL
-            for (int part = 0; part < kParts; ++part) {
-                parts[part][0] = groups + (blocks_[block].group + part * stride);
-                parts[part][1] = splat<Wide>(blocks_[block].row);
-                parts[part][2] = splat<Wide>(step);
-                parts[part][3] = splat<Wide>(stream);
-            }
-            FASTSDE_UNROLL
-            for (const auto& [low_key, high_key] : keys_) {
-                FASTSDE_UNROLL
-                for (auto& part : parts) {
-                    philox_round(part, low_key, high_key,
-                                 [](Wide x, uint32_t factor) FASTSDE_INLINE_LAMBDA {
-                                     return multiply_low_words(x, factor);
-                                 });
-                }
-            }
-            FASTSDE_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                Words<T> words;
-                if constexpr (kParts == 2) {
-                    words = reinterpret_cast<Words<T>>(parts[1][i] << 32 | parts[0][i] << 32 >> 32);
-                } else {
-                    words = __builtin_convertvector(parts[0][i], Words<T>);
-                }
-                draws[block][i] = to_numbers<T>(Normal && i % 2 == 0 ? words >> 1 | 1 : words >> 8);
-            }
+            const uint64_t group = blocks_[block].group, row = blocks_[block].row;
+            generator_.template draw<Normal>(draws[block], {group, stride}, {row, 0}, step, stream);
         }
         for (int block = 0; block < count_; ++block) {
             V(&columns)[4] = draws[block];
             if constexpr (Normal) {
                 box_muller(columns[0], columns[1]);
                 box_muller(columns[2], columns[3]);
-            } else {
-                for (V& column : columns) column *= T{0x1p-24};
             }
             if (!channels_last_) put_in_order(columns);
         }
@@ -199,8 +163,7 @@ class Stepper {
     const bool channels_last_;
     // A line is a row, or with channels last, four positions. Lengths count along the lanes.
     const int64_t lines_per_row_, line_length_, block_length_;
-    // Broadcast once, not in every round of every block.
-    Wide keys_[kPhiloxRounds][2];
+    const Generator<T> generator_;
     int count_ = 0;
     Block blocks_[kBlocksAtOnce];
     Draws normal_ = {}, uniform_ = {};

@@ -1,4 +1,4 @@
-// The draws of fastsde/program/philox.py, for a tile.
+// The draws of fastsde/program/philox.py, a vector at a time and for a tile.
 #pragma once
 
 #include "cpu/tile.h"
@@ -14,45 +14,77 @@ struct NoiseCounter {
     uint64_t stream;
 };
 
-template <class T>
-using Words = Vector<uint32_t, 4 * kLanes<T>>;
+// One word of the counter, which is first + lane * stride in each lane.
+struct Counting {
+    uint64_t first, stride;
+};
 
-// The four words of one group of columns, for a vector of rows.
 template <class T>
-FASTSDE_INLINE void random_words(Words<T> (&result)[4], NoiseCounter counter, uint64_t group,
-                                 uint64_t row) {
+class Generator {
     using Wide = Vector<uint64_t>;
-    const auto generate = [&](Wide(&words)[4], Wide rows) FASTSDE_INLINE_LAMBDA {
-        words[0] = splat<Wide>(group);
-        words[1] = rows;
-        words[2] = splat<Wide>(counter.step);
-        words[3] = splat<Wide>(counter.stream);
-        philox(words, counter.seed, [](Wide x, uint32_t factor) FASTSDE_INLINE_LAMBDA {
-            return multiply_low_words(x, factor);
-        });
-    };
-    const Wide lanes = lane_by_lane<Wide>([](int lane) { return static_cast<uint64_t>(lane); });
-    Wide even[4], odd[4];
-    if constexpr (sizeof(T) == 4) {
-        generate(even, row + 2 * lanes);
-        generate(odd, row + 2 * lanes + 1);
-        FASTSDE_UNROLL
-        for (int i = 0; i < 4; ++i)
-            result[i] = reinterpret_cast<Words<T>>((even[i] & 0xFFFFFFFFu) | (odd[i] << 32));
-    } else {
-        generate(even, row + lanes);
-        FASTSDE_UNROLL
-        for (int i = 0; i < 4; ++i) result[i] = __builtin_convertvector(even[i], Words<T>);
-    }
-}
+    using Words = Vector<uint32_t, 4 * kLanes<T>>;
+    // A wide vector has half as many lanes as one of float32: even and odd ones go apart.
+    static constexpr int kParts = sizeof(uint64_t) / sizeof(T);
 
-// Words below 2^31, rounded to float32 whatever T is.
-template <class T>
-FASTSDE_INLINE Vector<T> to_numbers(Words<T> words) {
-    const auto integers = reinterpret_cast<Vector<int32_t, 4 * kLanes<T>>>(words);
-    return __builtin_convertvector(__builtin_convertvector(integers, Vector<float, 4 * kLanes<T>>),
-                                   Vector<T>);
-}
+  public:
+    FASTSDE_INLINE explicit Generator(uint64_t seed) {
+        FASTSDE_UNROLL
+        for (int round = 0; round < kPhiloxRounds; ++round) {
+            for (int half = 0; half < 2; ++half)
+                keys_[round][half] = splat<Wide>(philox_key(seed, half, round));
+        }
+    }
+
+    // A group of four columns in each lane: uniform draws, or what box_muller makes normal ones of.
+    template <bool Normal>
+    FASTSDE_INLINE void draw(Vector<T> (&columns)[4], Counting groups, Counting rows, uint64_t step,
+                             uint64_t stream) const {
+        Wide parts[kParts][4];
+        FASTSDE_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+            parts[part][0] = lanes_of(groups, part);
+            parts[part][1] = lanes_of(rows, part);
+            parts[part][2] = splat<Wide>(step);
+            parts[part][3] = splat<Wide>(stream);
+        }
+        FASTSDE_UNROLL
+        for (const auto& [low_key, high_key] : keys_) {
+            FASTSDE_UNROLL
+            for (auto& part : parts) {
+                philox_round(part, low_key, high_key,
+                             [](Wide x, uint32_t factor)
+                                 FASTSDE_INLINE_LAMBDA { return multiply_low_words(x, factor); });
+            }
+        }
+        FASTSDE_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            Words words;
+            if constexpr (kParts == 2) {
+                words = reinterpret_cast<Words>(parts[1][i] << 32 | (parts[0][i] & 0xFFFFFFFFu));
+            } else {
+                words = __builtin_convertvector(parts[0][i], Words);
+            }
+            columns[i] = to_numbers(Normal && i % 2 == 0 ? words >> 1 | 1 : words >> 8);
+            if (!Normal) columns[i] *= T{0x1p-24};
+        }
+    }
+
+  private:
+    static FASTSDE_INLINE Wide lanes_of(Counting counting, int part) {
+        return lane_by_lane<Wide>([=](int lane) { return kParts * lane * counting.stride; }) +
+               (counting.first + part * counting.stride);
+    }
+
+    // Words below 2^31, rounded to float32 whatever T is.
+    static FASTSDE_INLINE Vector<T> to_numbers(Words words) {
+        const auto integers = reinterpret_cast<Vector<int32_t, 4 * kLanes<T>>>(words);
+        return __builtin_convertvector(
+            __builtin_convertvector(integers, Vector<float, 4 * kLanes<T>>), Vector<T>);
+    }
+
+    // Broadcast once, not in every round of every draw.
+    Wide keys_[kPhiloxRounds][2];
+};
 
 // Turns a pair of whole numbers, of 31 and of 24 bits, into two normal draws.
 template <class V>
@@ -75,18 +107,19 @@ FASTSDE_OUTLINE void draw(Tile tile, Vector<T>* target, int width, NoiseCounter 
     const int vectors = tile.vectors;
     // An odd width leaves its last column's partner with no place in the tile.
     V partners[2] = {};
+    const Generator<T> generator(counter.seed);
     for (int column = 0; column < width; column += 4) {
         for (int vector = 0; vector < vectors; ++vector) {
-            Words<T> words[4];
-            random_words<T>(words, counter, column / 4, tile.first_row + vector * kLanes<T>);
+            V values[4];
+            const uint64_t group = column / 4, row = tile.first_row + vector * kLanes<T>;
+            generator.template draw<Normal>(values, {group, 0}, {row, 1}, counter.step,
+                                            counter.stream);
             FASTSDE_UNROLL
             for (int i = 0; i < 4; ++i) {
-                V value = to_numbers<T>(Normal && i % 2 == 0 ? (words[i] >> 1) | 1 : words[i] >> 8);
-                if (!Normal) value *= math::number<V>(0x1p-24);
                 if (column + i < width) {
-                    target[(column + i) * vectors + vector] = value;
+                    target[(column + i) * vectors + vector] = values[i];
                 } else if (column + i == width) {
-                    partners[vector] = value;
+                    partners[vector] = values[i];
                 }
             }
         }

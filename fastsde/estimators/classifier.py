@@ -36,6 +36,11 @@ class NeuralSDEClassifier(SupervisedSDE, BaseClassifier):
     def _strata(self, y: np.ndarray) -> np.ndarray:
         return self._targets(y).numpy()
 
+    def _fit_targets(self, y: np.ndarray) -> None:
+        # On a small set, one confident mistake would rule the validation loss and stop training.
+        # It fades with more data, so that rare classes keep their probabilities.
+        self._smoothing = min(0.1, 10 / len(y))
+
     def _targets(self, y: np.ndarray) -> Tensor:
         y = y.reshape(len(y))
         places = pd.Index(self.classes_).get_indexer(y)
@@ -50,7 +55,7 @@ class NeuralSDEClassifier(SupervisedSDE, BaseClassifier):
         return len(self.classes_)
 
     def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return torch.nn.functional.cross_entropy(outputs, targets)
+        return torch.nn.functional.cross_entropy(outputs, targets, label_smoothing=self._smoothing)
 
     def _export(self) -> dict[str, Any]:
         return {**super()._export(), "classes": self.classes_}

@@ -1,6 +1,7 @@
 """What the classifier and the regressor share: one answer for each whole series."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -83,6 +84,8 @@ class SupervisedSDE(BasePanelMixin):
     def fit(self, X: Any, y: Any, *, validation: tuple[Any, Any] | None = None) -> Self:
         """Trains on the panel X. `validation=(X, y)` is used instead of a held-out share."""
         y = self._checked_y(y)
+        if validation is not None and (len(validation) != 2 or np.size(y) != len(y)):
+            raise ValueError("validation must be a pair (X, y), and y must have one column.")
         # sktime's fit first clears every attribute that has no double underscore in its name.
         self.__validation = validation
         try:
@@ -95,7 +98,7 @@ class SupervisedSDE(BasePanelMixin):
 
         Times count from each series' first row, in seconds for dates. z is NaN past a series' end.
         """
-        self.check_is_fitted()
+        self._check_has_network()
         n_paths = self.n_paths if n_paths is None else n_paths
         options.check({"n_paths": n_paths, "device": self.device})
         coeffs, times, ends = self._encode(Panel.read(X))
@@ -106,9 +109,19 @@ class SupervisedSDE(BasePanelMixin):
         z[:, torch.arange(len(times)) > ends[:, None]] = torch.nan
         return np.arange(len(times)) * self._encoder.spacing, z.numpy()
 
+    def _check_has_network(self) -> None:
+        """sktime itself deals with these two kinds of y, and does not call `_fit`."""
+        self.check_is_fitted()
+        if self._is_vectorized:
+            raise ValueError("y had several columns, each with its own model. Fit one at a time.")
+        if not hasattr(self, "network_"):
+            raise ValueError("y had only one class, so no model was trained. Give two or more.")
+
     def _checked_y(self, y: Any) -> Any:
         y = np.asarray(y) if isinstance(y, list | tuple | pd.Index | pd.Categorical) else y
-        if y is None or np.asarray(pd.isna(y)).any():
+        if np.ndim(y) == 0:
+            raise TypeError(f"y must hold a value for each series, not be {y!r}.")
+        if np.asarray(pd.isna(y)).any():
             raise ValueError("y has missing values. Remove those series from X and y.")
         return y
 
@@ -145,7 +158,8 @@ class SupervisedSDE(BasePanelMixin):
         return pooled
 
     def _fit(self, X: Panel, y: np.ndarray) -> Self:
-        options.check(self.get_params(deep=False))
+        # A batch of one has no spread to standardise by.
+        options.check(self.get_params(deep=False), batch_size=options.integer(2, 10**9))
         self._seed = as_seed(self.random_state)
         training, validation = self._split(X, y)
         self._encoder = Encoder.fit(
@@ -247,13 +261,22 @@ class SupervisedSDE(BasePanelMixin):
                 for bm in self._brownian_motions(coeffs, self.n_paths)
             ]
             pieces.append(torch.stack(outputs).cpu())
-        return torch.cat(pieces, 1).double()
+        joined = torch.cat(pieces, 1).double()
+        if lost := int((~joined.isfinite().all(2).all(0)).sum()):
+            warnings.warn(
+                f"The solution blew up for {lost} of {len(X)} series, whose predictions mean "
+                "nothing. Check their lengths, or train with a lower horizon or model='lsde'.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return joined
 
     def _brownian_motions(self, coeffs: Tensor, count: int) -> list[SharedBrownian]:
         shape = len(coeffs), len(self.network_.standardiser.mean)
         return [SharedBrownian(shape, coeffs.device, self._seed, path) for path in range(count)]
 
     def _export(self) -> dict[str, Any]:
+        self._check_has_network()
         return {
             "seed": self._seed,
             "encoder": dataclasses.asdict(self._encoder),
@@ -274,7 +297,7 @@ class SupervisedSDE(BasePanelMixin):
         raise NotImplementedError
 
     def _fit_targets(self, y: np.ndarray) -> None:
-        """Learns what `_targets` needs."""
+        raise NotImplementedError
 
     def _targets(self, y: np.ndarray) -> Tensor:
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """The one training loop: appendices D.2 and D.3 of the paper."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -85,6 +86,12 @@ def train(
                 elif epoch - best_epoch >= patience:
                     break
     optimiser.zero_grad()
+    if not any(map(math.isfinite, history["train_loss"])):
+        warnings.warn(
+            "The training loss was not finite in any epoch. Lower horizon or learning_rate.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     if best_weights:
         network.load_state_dict(best_weights)
     return history

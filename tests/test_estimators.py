@@ -15,7 +15,7 @@ TINY = {"hidden_channels": 4, "max_epochs": 2, "max_steps": 6, "n_paths": 2, "ra
 
 
 def ramps(count, seed):
-    """Rising and falling series of unequal lengths, with gaps and uneven times, and their slopes."""
+    """Rising and falling series, with gaps, unequal lengths and uneven times."""
     rng = np.random.default_rng(seed)
     slopes = rng.uniform(0.5, 1.5, count) * (-1) ** np.arange(count)
     frames = []

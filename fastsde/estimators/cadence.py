@@ -30,7 +30,7 @@ class Cadence(NamedTuple):
             longest = times[series == np.bincount(series).argmax()] if series[-1] else times
             if frequency := _calendar_frequency(longest):
                 return Cadence(kind, frequency)
-        return Cadence(kind, typical_gap(series, Cadence(kind, 1).count(times)))
+        return Cadence(kind, typical_gap(series, Cadence(kind, 1).in_steps(times)))
 
     def check(self, times: pd.Index) -> None:
         if kind_of(times) != self.kind:
@@ -39,7 +39,7 @@ class Cadence(NamedTuple):
                 "Give times in the same way."
             )
 
-    def count(self, times: pd.Index) -> np.ndarray:
+    def in_steps(self, times: pd.Index) -> np.ndarray:
         """Times in steps. Only differences within one call have a meaning."""
         self.check(times)
         if isinstance(self.step, str):
@@ -98,7 +98,7 @@ def _calendar_frequency(times: pd.DatetimeIndex) -> str | None:
         months = typical_gap(one_series, (12 * wall.year + wall.month).to_numpy())
         return f"{months:.0f}{'ME' if wall.is_month_end.all() else _MONTHS}"
     days = typical_gap(one_series, (wall - wall[0]).days.to_numpy())
-    return "B" if days == 1 and len(wall) > 10 and wall.dayofweek.max() < 5 else f"{days:.0f}D"
+    return "B" if days == 1 and len(wall) > 10 and wall.day_of_week.max() < 5 else f"{days:.0f}D"
 
 
 def _offset(frequency: str) -> pd.DateOffset:

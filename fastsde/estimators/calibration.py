@@ -1,5 +1,6 @@
 """Makes the spread of sample paths agree with errors on data that training did not see."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,14 @@ _PRIOR_COUNT = 20
 _TAIL_COUNT = 5
 _TAIL = stats.t(df=3)
 
+# Ways to group forecasts. Each is the group of every forecast, and how many groups there are.
+Groupings = Sequence[tuple[np.ndarray, int]]
+
 
 class Calibration(NamedTuple):
-    # (steps, channels): how errors there compare with all errors.
-    factors: np.ndarray
-    # The quantiles at _LEVELS of all errors, each divided by its factor.
+    # For each grouping, how the errors in each group compare with all errors.
+    factors: list[np.ndarray]
+    # The quantiles at _LEVELS of all errors, each divided by its factors.
     sizes: np.ndarray
     # How many values were predicted. Overlapping windows predict each one many times.
     values: int
@@ -24,26 +28,28 @@ class Calibration(NamedTuple):
 
     @staticmethod
     def fit(
-        errors: np.ndarray, step: np.ndarray, steps: int, values: int, is_held_out: bool
+        errors: np.ndarray, groupings: Groupings, values: int, is_held_out: bool
     ) -> "Calibration":
-        """`errors` (forecasts, channels), with NaN, are in standard deviations of the paths."""
-        sizes = np.abs(errors)
-        seen = ~np.isnan(sizes)
-        # Means of roots, since a few errors are often far larger than the rest.
-        roots = np.sqrt(np.nan_to_num(sizes)) + 1e-6 * seen
-        roots /= roots.sum() / seen.sum()
-        by_channel = (roots.sum(0) + _PRIOR_COUNT) / (seen.sum(0) + _PRIOR_COUNT)
-        totals = np.bincount(step, (roots / by_channel).sum(1), steps)
-        by_step = (totals + _PRIOR_COUNT) / (np.bincount(step, seen.sum(1), steps) + _PRIOR_COUNT)
-        factors = np.outer(by_step, by_channel) ** 2
-        quantiles = np.quantile((sizes / factors[step])[seen], _LEVELS)
-        return Calibration(factors, quantiles, values, is_held_out)
+        """`errors` are in standard deviations of the paths, with NaN where there is no answer."""
+        seen = ~np.isnan(errors)
+        sizes, factors = np.abs(errors[seen]), []
+        for groups, count in groupings:
+            groups = np.broadcast_to(groups, errors.shape)[seen]
+            # Means of roots, since a few errors are often far larger than the rest.
+            roots = np.sqrt(sizes) + 1e-6
+            totals = np.bincount(groups, roots / roots.mean(), count) + _PRIOR_COUNT
+            factors.append((totals / (np.bincount(groups, minlength=count) + _PRIOR_COUNT)) ** 2)
+            sizes = sizes / factors[-1][groups]
+        return Calibration(factors, np.quantile(sizes, _LEVELS), values, is_held_out)
 
-    def quantiles(self, alpha: np.ndarray, step: np.ndarray) -> np.ndarray:
-        """(forecasts, channels, alpha), in the paths' standard deviations from their mean."""
+    def quantiles(self, alpha: np.ndarray, groupings: Groupings) -> np.ndarray:
+        """For each forecast and then each alpha, the distance from the mean in the errors' unit."""
         coverage = np.abs(2 * alpha - 1)
         # Few errors say little about their tail. A heavy one takes over where they run out.
         known = np.minimum(coverage, np.clip(1 - _TAIL_COUNT / self.values, 0.5, _LEVELS[-2]))
         size = np.interp(known * (1 + 1 / self.values), _LEVELS, self.sizes)
         growth = _TAIL.ppf((1 + coverage) / 2) / np.maximum(_TAIL.ppf((1 + known) / 2), 1e-12)
-        return self.factors[step][..., None] * (np.sign(alpha - 0.5) * size * growth)
+        quantiles = np.sign(alpha - 0.5) * size * growth
+        for factors, (groups, _) in zip(self.factors, groupings, strict=True):
+            quantiles = quantiles * factors[groups][..., None]
+        return quantiles

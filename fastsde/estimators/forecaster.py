@@ -16,13 +16,16 @@ from torch import Tensor, nn
 
 from fastsde.estimators import frames, options
 from fastsde.estimators.cadence import Cadence, kind_of
-from fastsde.estimators.calibration import Calibration
+from fastsde.estimators.calibration import Calibration, Groupings
 from fastsde.estimators.networks import Head
 from fastsde.estimators.panel import Panel
 from fastsde.estimators.readings import TOLERANCE, Readings, ranges
-from fastsde.estimators.windowed import MAX_WINDOW, STATES_AT_ONCE, WindowedSDE, at_times
+from fastsde.estimators.windowed import MAX_WINDOW, WindowedSDE, at_times
 
-_CALIBRATION_WINDOWS = 512
+# Enough to estimate the linear part, and the size of errors.
+_SAMPLE_WINDOWS = 512
+# Calm and lively windows are calibrated apart. The bounds are shares of the usual spread.
+_LIVELINESS = np.array([0.001, 0.01, 0.03, 0.1, 0.3, 1.5, 5])
 
 
 class Lessons(NamedTuple):
@@ -64,6 +67,7 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
     }
 
     __validation: Any = None
+    _fh: Any
 
     def fit(self, y: Any, X: Any = None, fh: Any = None, *, validation: Any = None) -> Self:
         """Trains for steps up to the last of `fh`. `validation` replaces the held-out share."""
@@ -88,11 +92,20 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
     def with_history(self, y: Any) -> Self:
         """A forecaster with the same weights, whose predictions carry on from the series in y."""
         self.check_is_fitted()
-        other = self._detached()
-        frame = other._check_X_y(y=y)[1]
+        other = self._copy()
+        frame, other._y = other._check_X_y(y=y)[1], None
         other._update_y_X(frame)
         other._remember(frame)
         return other
+
+    def update(self, y: Any, X: Any = None, update_params: bool = True) -> Self:
+        """Takes in later rows of the series. If they are refused, nothing changes."""
+        before = vars(self._copy())
+        try:
+            return super().update(y, X, update_params)
+        except Exception:
+            self.__dict__.update(before)
+            raise
 
     def _check_X_y(self, X: Any = None, y: Any = None, **kwargs: Any) -> Any:
         if not frames.is_timed(y):
@@ -145,7 +158,7 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
             held = self._held_out(readings, to_go <= self.validation_fraction * length)
             training, validation = self._lessons(readings, ~held), self._lessons(readings, held)
         else:
-            other = self._readings(self._panel(self._detached()._check_X_y(y=self.__validation)[1]))
+            other = self._readings(self._panel(self._copy()._check_X_y(y=self.__validation)[1]))
             training = self._lessons(readings, everything)
             validation = self._lessons(other, np.ones(len(other), bool))
             if validation is None:
@@ -185,15 +198,15 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
         joined = pd.concat([self._recent, y]).rename_axis(y.index.names)[y.columns]
         # As in sktime, each series now ends where y ends.
         is_new = np.arange(len(joined)) >= len(self._recent)
-        series, time = frames.series_numbers(joined), self._cadence.count(frames.times(joined))
+        series, time = frames.series_numbers(joined), self._cadence.in_steps(frames.times(joined))
         ends = pd.Series(time).where(is_new).groupby(series).transform("max").to_numpy()
         joined = joined[is_new | ~((time > ends) | joined.index.isin(y.index))]
         self._remember(joined.iloc[frames.sorting(joined)])
         return self
 
     def _predict(self, fh: ForecastingHorizon, X: None) -> pd.DataFrame:
-        index, _, mean, _ = self._forecast(fh)
-        return pd.DataFrame(mean, index, self._recent.columns)
+        index, mean, _, _ = self._forecast(fh)
+        return pd.DataFrame(mean[:, self._channel_order(self._recent)], index, self._recent.columns)
 
     def _predict_quantiles(self, fh: ForecastingHorizon, X: None, alpha: Any) -> pd.DataFrame:
         if not self._calibration.is_held_out:
@@ -202,16 +215,15 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
                 "narrow. Raise validation_fraction, or pass validation= to fit.",
                 stacklevel=3,
             )
-        index, lead, mean, spread = self._forecast(fh)
-        sizes = self._calibration.quantiles(np.asarray(alpha), self._step_of(lead))
-        quantiles = (
-            mean[..., None] + spread[..., None] * sizes[:, self._channel_order(self._recent)]
-        )
+        index, mean, spread, groupings = self._forecast(fh)
+        sizes = self._calibration.quantiles(np.asarray(alpha), groupings)
+        quantiles = mean[..., None] + spread[..., None] * sizes
+        quantiles = quantiles[:, self._channel_order(self._recent)]
         columns = self._get_columns(method="predict_quantiles", alpha=alpha)
         return pd.DataFrame(quantiles.reshape(len(index), -1), index, columns)
 
-    def _forecast(self, fh: Any) -> tuple[pd.Index, np.ndarray, np.ndarray, np.ndarray]:
-        """Each forecast's label and lead, and the paths' mean and spread in y's units."""
+    def _forecast(self, fh: Any) -> tuple[pd.Index, np.ndarray, np.ndarray, Groupings]:
+        """Labels, and `_moments` in y's units. The channels are in the order of training."""
         index, series, lead = self._targets(self._recent, fh)
         if lead.max() > self._steps + TOLERANCE:
             raise ValueError(
@@ -219,10 +231,9 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
                 f"{self._steps}. Fit it again with a longer fh."
             )
         readings = self._readings(self._panel(self._recent))
-        mean, spread = self._moments(readings, np.unique(readings.last), series, lead)
-        encoder, order = self._encoder, self._channel_order(self._recent)
-        mean, spread = mean * encoder.scale + encoder.mean, spread * encoder.scale
-        return index, lead, mean[:, order], spread[:, order]
+        mean, spread, groupings = self._moments(readings, np.unique(readings.last), series, lead)
+        encoder = self._encoder
+        return index, mean * encoder.scale + encoder.mean, spread * encoder.scale, groupings
 
     def _targets(self, y: pd.DataFrame, fh: Any) -> tuple[pd.Index, np.ndarray, np.ndarray]:
         """For each series of y and each of fh: a label, the series, and the steps past its end."""
@@ -239,7 +250,7 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
         self._cadence.check(times)
         if getattr(last, "tz", None) is not None:
             times = times.tz_convert(last.tz)
-        counts = self._cadence.count(last.append(times)) / self._encoder.spacing
+        counts = self._cadence.in_steps(last.append(times)) / self._encoder.spacing
         lead = counts[len(ends) :] - counts[series]
         if lead.min() <= 0:
             raise NotImplementedError(
@@ -250,13 +261,14 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
 
     def _panel(self, y: pd.DataFrame) -> Panel:
         time = pd.MultiIndex.from_arrays(
-            [frames.series_numbers(y), self._cadence.count(frames.times(y))]
+            [frames.series_numbers(y), self._cadence.in_steps(frames.times(y))]
         )
         return Panel.read(y.set_axis(time))
 
-    def _detached(self) -> Self:
+    def _copy(self) -> Self:
+        """Shares the weights, but not the dicts that sktime writes to."""
         other = copy.copy(self)
-        other._converter_store_y, other._y = {}, None
+        other.__dict__.update({k: v.copy() for k, v in vars(self).items() if isinstance(v, dict)})
         return other
 
     def _remember(self, y: pd.DataFrame) -> None:
@@ -289,9 +301,6 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
     def _offsets(self) -> np.ndarray:
         return np.arange(1 - self.window_length, 1)
 
-    def _step_of(self, lead: np.ndarray) -> np.ndarray:
-        return np.rint(lead).clip(1, self._steps).astype(int) - 1
-
     def _make_network(self) -> nn.ModuleDict:
         channels = len(self._encoder.mean)
         head = Head(self.hidden_channels, channels, self.dropout)
@@ -303,18 +312,18 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
 
     def _paths(
         self, readings: Readings, origins: np.ndarray, n_paths: int, generator: torch.Generator
-    ) -> tuple[Tensor, np.ndarray, np.ndarray]:
-        """Changes (paths, windows, steps + 1, channels) from the last values, those, and units."""
+    ) -> tuple[Tensor, np.ndarray]:
+        """Changes (paths, windows, steps + 1, channels) from the last values, and the past."""
         past, staleness = readings.resample(origins, self._offsets(), origins)
         unit = self._unit(past)
         changes = (past - past[:, -1:]) / unit[:, None]
-        parts = [changes, staleness, past.clip(-3, 3), np.ones_like(past[..., :1])]
+        parts = [changes, staleness, self._familiar(past), np.ones_like(past[..., :1])]
         x = nn.functional.pad(self._tensor(np.concatenate(parts, -1)), (0, 0, 0, self._steps))
         z = self._solve("sde", x, n_paths, generator)[:, :, self.window_length - 1 :]
         linear = self._tensor(self._autoregression @ np.diff(past, axis=1))
         # asinh keeps one path that strays far from ruling the mean.
         paths = linear + self.network_["head"](z.asinh(), generator) * self._tensor(unit)[:, None]
-        return paths, past[:, -1], past.std(1) + self._usual_spread
+        return paths, past
 
     def _unit(self, past: np.ndarray) -> np.ndarray:
         """Each window has its own, so that small and large series can share the model."""
@@ -342,49 +351,56 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
             self._autoregression[1:] = ridge.fit(inputs, outputs).coef_
 
     def _loss(self, lessons: Lessons, origins: np.ndarray, generator: torch.Generator) -> Tensor:
-        """The CRPS, estimated from two paths. It is least where their spread is right."""
-        paths, last, unit = self._paths(lessons.readings, origins, 2, generator)
+        """The CRPS from two paths, which is least where their spread is right."""
+        paths, past = self._paths(lessons.readings, origins, 2, generator)
+        last, unit = past[:, -1], past.std(1) + self._usual_spread
         window, lead, row = self._answers(lessons, origins)
         seen = lessons.readings.seen[row]
         change = self._tensor(np.where(seen, lessons.readings.values[row] - last[window], 0))
         a, b = at_times(paths, window, lead)
         score = ((a - change).abs() + (b - change).abs() - (a - b).abs()) / 2
         crps = (score * self._tensor(seen / unit[window])).sum() / int(seen.sum())
-        # The CRPS all but ignores rare jumps, which the mean must allow for.
-        misses = ((a + b) / 2 - change) * self._tensor(seen / self._usual_spread.mean())
-        return crps + misses.norm() / math.sqrt(seen.sum()) / 2
+        # The CRPS all but ignores rare jumps, which the mean must allow for. The product of two
+        # paths' errors estimates the mean's squared error, and is floored because it is noisy.
+        weight = self._tensor(seen / self._usual_spread.mean() / math.sqrt(seen.sum()))
+        a, b = (a - change) * weight, (b - change) * weight
+        squared = torch.maximum((a * b).sum(), (a + b).square().sum() / 12)
+        return crps + (squared + 1e-12).sqrt() / 2
 
     @torch.no_grad()
     def _moments(
         self, readings: Readings, origins: np.ndarray, window: np.ndarray, lead: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The paths' mean and standard deviation at `lead` after each origins[window]."""
+    ) -> tuple[np.ndarray, np.ndarray, Groupings]:
+        """The paths' mean and deviation at `lead` after each origins[window], and groups."""
         generator = self._ready()
-        size = max(1, STATES_AT_ONCE // (self.n_paths * (self.window_length + self._steps)))
-        mean, spread = np.empty((2, len(window), readings.values.shape[1]))
+        size = self._windows_at_once(self.window_length + self._steps, 1)
+        channels = readings.values.shape[1]
+        mean, spread, liveliness = np.empty((3, len(window), channels))
         for start in range(0, len(origins), size):
-            paths, last, _ = self._paths(
+            paths, past = self._paths(
                 readings, origins[start : start + size], self.n_paths, generator
             )
             part = slice(*np.searchsorted(window, [start, start + size]))
-            ahead = at_times(paths, window[part] - start, lead[part]).cpu().double().numpy()
-            mean[part], spread[part] = (
-                last[window[part] - start] + ahead.mean(0),
-                ahead.std(0, ddof=1),
-            )
-        return mean, spread
+            own = window[part] - start
+            ahead = at_times(paths, own, lead[part]).cpu().double().numpy()
+            mean[part], spread[part] = past[own, -1] + ahead.mean(0), ahead.std(0, ddof=1)
+            liveliness[part] = past.std(1)[own] / self._usual_spread
+        groupings = [
+            (np.searchsorted(_LIVELINESS, liveliness), len(_LIVELINESS) + 1),
+            (np.arange(channels), channels),
+            (np.rint(lead[:, None]).clip(1, self._steps).astype(int) - 1, self._steps),
+        ]
+        return mean, spread, groupings
 
     def _calibrate(self, lessons: Lessons, is_held_out: bool) -> None:
         readings, origins = lessons.readings, _some(lessons.origins)
         window, lead, row = self._answers(lessons, origins)
-        mean, spread = self._moments(readings, origins, window, lead)
+        mean, spread, groupings = self._moments(readings, origins, window, lead)
         if not np.isfinite(mean + spread).all():
             raise ValueError("The sample paths blew up. Lower horizon or learning_rate.")
         errors = (readings.values[row] - mean) / np.maximum(spread, 1e-30)
         values = int(readings.seen[np.unique(row)].sum())
-        self._calibration = Calibration.fit(
-            errors, self._step_of(lead), self._steps, values, is_held_out
-        )
+        self._calibration = Calibration.fit(errors, groupings, values, is_held_out)
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -419,6 +435,6 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
 
 
 def _some(origins: np.ndarray) -> np.ndarray:
-    """An even selection, enough to estimate from."""
-    count = min(len(origins), _CALIBRATION_WINDOWS)
+    """An even selection."""
+    count = min(len(origins), _SAMPLE_WINDOWS)
     return origins[np.arange(count) * len(origins) // count]

@@ -15,15 +15,14 @@ from fastsde.estimators import frames
 from fastsde.estimators.networks import Head
 from fastsde.estimators.randomness import next_seed
 from fastsde.estimators.readings import TOLERANCE, Neighbour, Readings, between, ranges
-from fastsde.estimators.windowed import STATES_AT_ONCE, WindowedSDE, WindowLoss, at_times
+from fastsde.estimators.windowed import MOST_INPUT, WindowedSDE, WindowLoss, at_times
 
 # How many numbers of each kind the head gives `_blend` for a value.
 _OUTPUTS = (3, 1, 1, 2, 1)
 # Little data is shown this many times in an epoch, with other values hidden each time.
 _LEAST_WINDOWS = 128
-_MOST_HIDDEN = 0.6
-# In standard deviations, so that an outlier does not disturb the other channels.
-_MOST_INPUT = 5
+_MOST_HIDDEN = 0.5
+_MARGIN = 8
 # In units of the usual error.
 _OUTLIER = 10.0
 
@@ -110,7 +109,7 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         )
         window, first, start = is_first.cumsum() - 1, readings.first[row[is_first]], start[is_first]
         filled = readings.values.copy()
-        size = max(1, STATES_AT_ONCE // (4 * self.n_paths * self.window_length))
+        size = self._windows_at_once(self.window_length, sum(_OUTPUTS))
         for low in range(0, len(first), size):
             part, windows = (
                 slice(*np.searchsorted(window, [low, low + size])),
@@ -148,17 +147,18 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         starts: np.ndarray,
         generator: torch.Generator,
     ) -> Tensor:
-        window, row = ranges(starts, ends[starts] + 1)
-        time, values = readings.time[row] - readings.time[starts[window]], readings.values[row]
+        # Rows just outside a window are neighbours too, as they are in `transform`.
+        first = np.maximum(starts - _MARGIN, readings.first[starts])
+        window, row = ranges(first, np.minimum(ends[starts] + _MARGIN, readings.last[starts]) + 1)
+        time, values = readings.time[row] - readings.time[first[window]], readings.values[row]
         rng = np.random.default_rng(next_seed(generator))
         hidden = _hide(window, time, values.shape[1], rng)
         shown = Readings(window, time, np.where(hidden, np.nan, values))
-        scored = hidden & readings.seen[row] & is_target[row, None]
+        is_scored = is_target[row] & (starts[window] <= row) & (row <= ends[starts[window]])
+        scored = hidden & readings.seen[row] & is_scored[:, None]
         row, channel = np.nonzero(scored)
-        gaps = window[row], row, channel
-        paths = self._paths(
-            shown, np.unique(shown.first), np.zeros(len(starts)), gaps, 1, generator
-        )
+        gaps, start = (window[row], row, channel), readings.time[starts] - readings.time[first]
+        paths = self._paths(shown, np.unique(shown.first), start, gaps, 1, generator)
         errors = (paths[0] - self._tensor(values[scored])) / self._unit.mean()
         # Squared, but for outliers.
         losses = 2 * nn.functional.huber_loss(
@@ -174,7 +174,7 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
             for parameter in head.last.parameters():
                 parameter.zero_()
         layers = {name: self._make_sde(2 * channels) for name in ("forwards", "backwards")}
-        return nn.ModuleDict({**layers, "row": nn.Linear(3 * channels, 2 * width), "head": head})
+        return nn.ModuleDict({**layers, "row": nn.Linear(4 * channels, 2 * width), "head": head})
 
     def _paths(
         self,
@@ -191,54 +191,60 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         """
         window, row, channel = gaps
         offsets = start[:, None] + np.arange(self.window_length)
-        x = self._tensor(
-            np.concatenate(readings.resample(first, offsets, readings.last[first]), -1)
-        )
-        x = x.clamp(-_MOST_INPUT, _MOST_INPUT)
+        levels, staleness = readings.resample(first, offsets, readings.last[first])
+        x = self._tensor(np.concatenate([self._familiar(levels), staleness], -1))
         forwards = self._solve("forwards", x, n_paths, generator)
         backwards = self._solve("backwards", x.flip(1), n_paths, generator).flip(2)
 
         rows, where, inverse = np.unique(row, return_index=True, return_inverse=True)
         place = readings.time[rows] - start[window[where]]
-        z = at_times(torch.cat([forwards, backwards], -1), window[where], place)
+        z = at_times(torch.cat([forwards, backwards], -1), window[where], place).asinh()
         # What the other channels did at this very time says most about what this one did.
-        line = between(*readings.around(rows[:, None], np.arange(readings.values.shape[1])))
-        surprise = np.nan_to_num(readings.values[rows] - line) / self._unit
-        own = self._tensor(np.concatenate([line, surprise, readings.seen[rows]], -1))
-        z = z + self.network_["row"](own.clamp(-_MOST_INPUT, _MOST_INPUT))
+        channels = np.arange(readings.values.shape[1])
+        sides = readings.around(rows[:, None], channels)
+        line, doubt = between(*sides), self._doubt(sides, channels)
+        surprise = np.nan_to_num((readings.values[rows] - line) / doubt).clip(
+            -MOST_INPUT, MOST_INPUT
+        )
+        own = [self._familiar(line), surprise, readings.seen[rows], np.log(doubt / self._unit)]
+        z = z + self.network_["row"](self._tensor(np.concatenate(own, -1)))
         outputs = (
             self.network_["head"](z, generator).unflatten(-1, (-1, sum(_OUTPUTS))).flatten(1, 2)
         )
-        index = torch.as_tensor(inverse * readings.values.shape[1] + channel, device=z.device)
+        index = torch.as_tensor(inverse * len(channels) + channel, device=z.device)
         neighbours = readings.around(row, channel, depth=2)
-        return self._blend(outputs.index_select(1, index), neighbours, self._unit[channel])
+        return self._blend(outputs.index_select(1, index), neighbours, channel)
 
-    def _blend(self, outputs: Tensor, neighbours: list[Neighbour], unit: np.ndarray) -> Tensor:
+    def _doubt(self, sides: list[Neighbour], channel: np.ndarray) -> np.ndarray:
+        """The likely error of the line between two neighbours, were the channel a random walk."""
+        closeness = sum(1 / (side.distance + 0.1) for side in sides)
+        return (1 + closeness / (2 * self._unit[channel] ** 2)) ** -0.5
+
+    def _blend(self, outputs: Tensor, neighbours: list[Neighbour], channel: np.ndarray) -> Tensor:
         """A weighted mean of the two nearest observations and a level, plus a parabola."""
-        values, distances = (np.stack(part, -1) for part in zip(*neighbours, strict=True))
-        exists = np.isfinite(distances)
+        # (neighbours, gaps)
+        values, distances = map(np.stack, zip(*neighbours, strict=True))
+        exists, unit = np.isfinite(distances), self._unit[channel]
+        # What lies past the training data's range is not drawn back towards the level.
+        line = between(*neighbours[:2])
+        excess = self._tensor(line - line.clip(*self._range[:, channel]))
         # Kept apart, since rows may share a time.
-        times = np.nan_to_num(distances, posinf=1e9) * [-1, 1, -1, 1] + TOLERANCE * np.array(
-            [-1, 1, -2, 2]
+        times = (
+            np.minimum(distances, 1e9) * np.c_[[-1, 1, -1, 1]] + TOLERANCE * np.c_[[-1, 1, -2, 2]]
         )
-        bends = (
-            np.tanh(_quadratic_terms(times, values))
-            * exists[:, 2:]
-            * exists[:, :2].all(1, keepdims=True)
-        )
+        bends = np.tanh(_quadratic_terms(times, values)) * (exists[2:] & exists[0] & exists[1])
 
-        logits, level, shift, curved, fading = outputs.split(_OUTPUTS, -1)
-        closeness = -self._tensor(np.log(np.abs(times[:, :2]))) * (1 + fading.tanh())
-        near = (logits[..., :2] + closeness).masked_fill(
-            self._tensor(exists[:, :2]) == 0, -torch.inf
-        )
+        logits, level, shift, curved, fading = outputs.mT.contiguous().split(_OUTPUTS, 1)
+        near = logits[:, :2] - self._tensor(np.log(np.abs(times[:2]))) * (1 + fading.tanh())
+        near = near + self._tensor(np.where(exists[:2], 0, -np.inf))
         # The level matters at first only where a channel is rough, or far from any observation.
-        far = logits[..., 2:] + self._tensor(2 * np.log(unit[:, None]) - 3)
-        weights = torch.cat([near, far], -1).softmax(-1)
-        mean = (weights[..., :2] * self._tensor(values[:, :2])).sum(-1) + weights[..., 2] * level[
-            ..., 0
-        ]
-        return mean + shift[..., 0] * self._tensor(unit) + (curved * self._tensor(bends)).sum(-1)
+        far = logits[:, 2:] + self._tensor(2 * np.log(unit) - 3)
+        doubt = self._tensor(self._doubt(neighbours[:2], channel))
+        weights = torch.cat([near, far], 1).softmax(1)
+        mean = (weights[:, :2] * self._tensor(values[:2])).sum(1) + weights[:, 2] * (
+            level[:, 0] + excess
+        )
+        return mean + shift[:, 0] * doubt + (curved * self._tensor(bends)).sum(1)
 
     def _export(self) -> dict[str, Any]:
         return {**super()._export(), "unit": self._unit}
@@ -250,9 +256,9 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
 
 def _quadratic_terms(times: np.ndarray, values: np.ndarray) -> np.ndarray:
     """What the third or the fourth point adds, at time 0, to the line through the first two."""
-    slope = np.diff(values[:, :2]) / np.diff(times[:, :2])
-    outer = (values[:, 2:] - values[:, :2]) / (times[:, 2:] - times[:, :2])
-    return (outer - slope) / (times[:, 2:] - times[:, 1::-1]) * times[:, :1] * times[:, 1:2]
+    slope = (values[1] - values[0]) / (times[1] - times[0])
+    outer = (values[2:] - values[:2]) / (times[2:] - times[:2])
+    return (outer - slope) / (times[2:] - times[1::-1]) * (times[0] * times[1])
 
 
 def _hide(

@@ -22,12 +22,14 @@ from fastsde.paths import hermite_cubic_coefficients_with_backward_differences
 
 MAX_WINDOW = 10_000
 # Bounds the memory of a prediction.
-STATES_AT_ONCE = 2**19
+_NUMBERS_AT_ONCE = 2**23
 _MANY_SERIES = 20
 # The most windows in an epoch. More data means other windows each time.
 _TRAINING_WINDOWS, _VALIDATION_WINDOWS = 2048, 512
 # In standard deviations. Keeps a wild reading finite in float32.
 _MAX_VALUE = 1e6
+# Keeps an outlier from disturbing the other channels.
+MOST_INPUT = 5
 
 # The loss of the windows that belong to these rows.
 WindowLoss = Callable[[np.ndarray, torch.Generator], Tensor]
@@ -98,9 +100,20 @@ class WindowedSDE(BaseEstimator):
         self._encoder = dataclasses.replace(
             Encoder.fit(panel, max_steps=2), spacing=typical_gap(panel.series, panel.elapsed)
         )
+        scaled = np.nan_to_num((panel.values - self._encoder.mean) / self._encoder.scale)
+        self._range = np.stack([scaled.min(0), scaled.max(0)])
+
+    def _familiar(self, levels: np.ndarray) -> np.ndarray:
+        """Levels as the network is shown them. It knows nothing past the training data's range."""
+        return levels.clip(*self._range.clip(-MOST_INPUT, MOST_INPUT))
 
     def _readings(self, panel: Panel) -> Readings:
         encoder = self._encoder
+        if panel.clock != encoder.clock:
+            raise ValueError(
+                f"The times are {panel.clock}, but the training data had {encoder.clock}. "
+                "Give times in the same way."
+            )
         values = (encoder._in_order(panel) - encoder.mean) / encoder.scale
         time = panel.elapsed / encoder.spacing
         return Readings(panel.series, time, values.clip(-_MAX_VALUE, _MAX_VALUE))
@@ -150,7 +163,7 @@ class WindowedSDE(BaseEstimator):
         self._build()
         self.history_ = train(
             self.network_,
-            self.network_["head"].last,
+            self.network_.get_submodule("head.last"),
             loss,
             _strata(len(training[1]), _TRAINING_WINDOWS),
             _strata(len(validation[1]), _VALIDATION_WINDOWS) if validation else None,
@@ -180,6 +193,10 @@ class WindowedSDE(BaseEstimator):
         self.network_.to(self.device)
         return torch.Generator().manual_seed(self._seed)
 
+    def _windows_at_once(self, points: int, outputs_per_channel: int) -> int:
+        width = 2 * self.hidden_channels + outputs_per_channel * len(self._encoder.mean)
+        return max(1, _NUMBERS_AT_ONCE // (self.n_paths * points * width))
+
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, dtype=torch.float32, device=self.device)
 
@@ -187,6 +204,7 @@ class WindowedSDE(BaseEstimator):
         return {
             "seed": self._seed,
             "encoder": dataclasses.asdict(self._encoder),
+            "range": self._range,
             "weights": dict(self.network_.state_dict()),
             "history": self.history_,
         }
@@ -194,7 +212,7 @@ class WindowedSDE(BaseEstimator):
     def _restore(self, state: dict[str, Any]) -> None:
         self._check_options()
         self._seed, self.history_ = state["seed"], state["history"]
-        self._encoder = Encoder(**state["encoder"])
+        self._encoder, self._range = Encoder(**state["encoder"]), state["range"]
         self._build()
         self.network_.load_state_dict(state["weights"])
         self._is_vectorized = False

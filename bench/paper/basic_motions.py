@@ -17,15 +17,16 @@ from fastsde.models.naive import DIFFUSIONS
 from fastsde.readers import read
 
 MODELS = ("naive", *protocol.STABLE)
-POINTS = 100
+POINTS, EPOCHS = 100, 100
 
 
 def headline(args: argparse.Namespace) -> str:
     """Accuracy at 50% missing with the default settings, and the time of 100 epochs."""
     cells = [{"model": model} for model in protocol.STABLE]
-    results = _scores(args, cells)
+    results = _scores(args, cells, epochs=None)
     table = _summary(results, "model")[["Accuracy"]]
-    table["Seconds for 100 epochs"] = _seconds(args, cells)
+    if not args.untimed:
+        table["Seconds for 100 epochs"] = _seconds(args, cells)
     return f"{runner.table(table)}\n\nMean accuracy: {results.accuracy.mean():.3f}"
 
 
@@ -61,14 +62,15 @@ def table8(args: argparse.Namespace) -> str:
         for model, method in itertools.product(MODELS, ("euler", "milstein", "srk"))
     ]
     table = _summary(_scores(args, cells), "model", "method")[["Accuracy"]]
-    table["Seconds for 100 epochs"] = _seconds(args, cells)
+    if not args.untimed:
+        table["Seconds for 100 epochs"] = _seconds(args, cells)
     return runner.table(table)
 
 
 def figure1(args: argparse.Namespace) -> str:
     """The naive SDE's test loss during training, with six diffusions."""
     cells = [
-        {"diffusion": diffusion, "seed": seed, "epochs": args.max_epochs or 100}
+        {"diffusion": diffusion, "seed": seed, "epochs": args.max_epochs or EPOCHS}
         for seed in range(args.seeds)
         for diffusion in DIFFUSIONS
     ]
@@ -103,14 +105,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--max-epochs", type=int, help="for a quick trial")
+    parser.add_argument("--untimed", action="store_true", help="for a machine that is busy")
     args = parser.parse_args(arguments)
     print(STUDIES[args.study](args))
 
 
-def _scores(args: argparse.Namespace, cells: list[runner.Cell]) -> pd.DataFrame:
+def _scores(
+    args: argparse.Namespace, cells: list[runner.Cell], epochs: int | None = EPOCHS
+) -> pd.DataFrame:
     shared = {"rate": 0.5, "depth": POINTS}
-    if args.max_epochs:
-        shared["max_epochs"] = args.max_epochs
+    if max_epochs := args.max_epochs or epochs:
+        shared["max_epochs"] = max_epochs
     seeded = [{**shared, **cell, "seed": seed} for seed in range(args.seeds) for cell in cells]
     return runner.run(args.results / "basic_motions", seeded, _score)
 
@@ -123,7 +128,7 @@ def _score(model: str, seed: int, rate: float, depth: int, **settings: Any) -> r
 
 
 def _seconds(args: argparse.Namespace, cells: list[runner.Cell]) -> list[str]:
-    timed = [{**cell, "epochs": args.max_epochs or 100} for cell in cells]
+    timed = [{**cell, "epochs": args.max_epochs or EPOCHS} for cell in cells]
     seconds = runner.run(args.results / "basic_motions_seconds", timed, _time).seconds
     return [f"{value:.1f}" for value in seconds]
 

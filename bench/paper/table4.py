@@ -12,21 +12,24 @@ from bench.paper import protocol, runner
 from fastsde.readers import read
 from fastsde.readers.sources import join
 
+MODELS = ("gru", "naive", *protocol.STABLE)
 IN_SKTIME = ("ArrowHead", "BasicMotions", "GunPoint", "JapaneseVowels")
 IN_FOLDER = (
     *("ArticularyWordRecognition", "Car", "Coffee", "Epilepsy", "Herring", "Libras", "Lightning2"),
     *("NATOPS", "OliveOil", "RacketSports", "Rock", "SmoothSubspace", "ToeSegmentation1"),
     *("Trace", "Wine"),
 )
+# The best of 0.003, 0.01 and 0.03, on series that are in no test split.
+GRU_LEARNING_RATE = 0.03
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = runner.parser(__doc__, data="holds NAME/NAME_TRAIN and _TEST, as .ts, .tsv or .arff")
     parser.add_argument("--sets", nargs="+", default=sorted(IN_SKTIME + IN_FOLDER))
-    parser.add_argument("--models", nargs="+", choices=protocol.NAMES, default=[*protocol.NAMES])
+    parser.add_argument("--models", nargs="+", choices=protocol.NAMES, default=MODELS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--max-steps", type=int, default=50, help="a cap on the grid")
-    parser.add_argument("--max-updates", type=int, default=250, help="a cap on each training")
+    parser.add_argument("--max-updates", type=int, default=150, help="a cap on each training")
     args = parser.parse_args(arguments)
     files = {name: _files(args.data, name) for name in args.sets}
     if absent := [name for name in args.sets if not files[name] and name not in IN_SKTIME]:
@@ -45,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     ) -> runner.Cell:
         training, validation, test = parts(name, rate, seed)
         classifier = protocol.make_classifier(model, seed, max_steps=max_steps)
+        if model.endswith("gru"):
+            classifier.set_params(learning_rate=GRU_LEARNING_RATE)
         batches = math.ceil(len(training[1]) / classifier.batch_size)
         classifier.set_params(max_epochs=math.ceil(max_updates / batches))
         return protocol.evaluate(classifier, training, validation, test)

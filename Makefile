@@ -12,14 +12,23 @@ CONFIGURE = $(BIN)/cmake -S . -DPython_EXECUTABLE=$(BIN)/python -DFASTSDE_WERROR
 # Python itself is not instrumented, so a sanitizer's runtime is preloaded and leaks are ignored.
 preload = LD_PRELOAD="$$($(CXX) -print-file-name=lib$(1).so) $$($(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: install demo bench performance test lint format unit sanitize
+# Idle threads would otherwise spin on cores that other jobs want.
+PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
+
+.PHONY: install demo bench performance test lint format collect unit sanitize sanitize-build
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: $(BUILD_FILES) $(filter csrc/%,$(CXX_SOURCES))
+# All that the tests' native builds need, so that they can start before the rest is installed.
+$(VENV)/.tools:
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'cmake>=3.24' 'pybind11>=2.13'
+	touch $@
+
+$(VENV)/.installed: $(BUILD_FILES) $(filter csrc/%,$(CXX_SOURCES)) | $(VENV)/.tools
 	$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --verbose --editable '.[dev]' > $(VENV)/install.log 2>&1 || \
+		{ cat $(VENV)/install.log; exit 1; }
 	touch $@
 
 demo: install
@@ -34,9 +43,12 @@ performance: install
 	$(BIN)/pytest bench/ --benchmark-only --full --benchmark-json build/benchmarks.json
 	$(BIN)/python -m bench.report build/benchmarks.json
 
-# Most of these keep one core busy, so two run at a time.
-test: lint
-	$(MAKE) --no-print-directory --jobs 2 --output-sync=target unit sanitize cuda-checks triton-3.6
+# pip and mypy use one core, so the native builds take the other, at a low priority. Then `unit`
+# runs beside each of the other suites in turn.
+test:
+	$(MAKE) --no-print-directory --jobs 4 --output-sync=target BACKGROUND='nice -n 19' \
+		lint collect sanitize-build shim-build triton-3.6-install
+	$(MAKE) --no-print-directory --jobs 2 --output-sync=target unit cuda-checks triton-3.6 sanitize
 
 lint: install
 	$(BIN)/ruff check .
@@ -49,13 +61,19 @@ format: install
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
-unit: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --durations 10
+# Compiles the tests and what they import to bytecode once, rather than in every process at once.
+collect: install
+	$(PYTEST) -q --collect-only
 
-sanitize: install
+unit: install
+	$(PYTEST) -n auto --dist worksteal --durations 10
+
+sanitize-build: $(VENV)/.tools
 	$(CONFIGURE) -B build/sanitize -DFASTSDE_SANITIZE=ON -DFASTSDE_CUDA=OFF > /dev/null
-	$(BIN)/cmake --build build/sanitize --target _cpu --parallel 2
-	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
-		$(BIN)/pytest -q --capture=sys tests -m engine --engine=build/sanitize
+	$(BACKGROUND) $(BIN)/cmake --build build/sanitize --target _cpu --parallel 2
+
+sanitize: install sanitize-build
+	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 \
+		$(PYTEST) --capture=sys tests -m engine --engine=build/sanitize
 
 include tests/cuda.mk tests/triton.mk

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -29,6 +30,11 @@ def pytest_configure(config):
         spec = importlib.util.spec_from_file_location("fastsde._cpu", library)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
+
+
+def pytest_collection_finish():
+    # What has been imported stays to the end, so no later collection need walk through it.
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -1,17 +1,21 @@
-.PHONY: cuda-checks cuda-asan cuda-tsan gpu gpu-rehearsal
+.PHONY: shim-build cuda-checks cuda-asan cuda-tsan gpu gpu-rehearsal
 
 SHIM_TESTS = tests/test_parity_operations.py tests/test_parity_models.py tests/test_cuda_engine.py \
 	tests/test_jump.py -k 'cuda-shim or test_cuda_engine'
 
+# Ahead of time. A test that finds its build missing makes it.
+shim-build: $(VENV)/.tools
+	$(BACKGROUND) $(BIN)/python tests/shim/build.py
+
 cuda-checks: cuda-asan cuda-tsan
 
 cuda-asan: install
-	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys $(SHIM_TESTS)
+	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture=sys $(SHIM_TESTS)
 
 # One thread, because TSan cannot see how torch's own threads synchronise.
 cuda-tsan: install
 	$(call preload,tsan) TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 \
-		$(BIN)/pytest -q --capture=sys $(SHIM_TESTS)
+		$(PYTEST) --capture=sys $(SHIM_TESTS)
 
 # With no `install`: a GPU machine has its own torch, and perhaps no network.
 gpu:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pybind11
 import pytest
@@ -40,11 +41,27 @@ def configure(folder, *options):
     )
 
 
+def installed_build():
+    """nvcc's report and its module, if `make install` asked for one and no source has changed."""
+    log, module = Path(sys.prefix, "install.log"), next(ROOT.glob("fastsde/_cuda.*.so"), None)
+    if not (module and log.exists() and "entry function" in log.read_text()):
+        return None
+    changed = max(
+        path.stat().st_mtime for path in (ROOT / "CMakeLists.txt", *ROOT.glob("csrc/*/*"))
+    )
+    is_current = changed <= module.stat().st_mtime <= log.stat().st_mtime
+    return (log.read_text(), module) if is_current else None
+
+
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
 def test_the_default_build_spills_nothing_and_loads_without_a_driver(tmp_path, monkeypatch):
-    monkeypatch.delenv("CUDAARCHS", raising=False)
-    configure(tmp_path, "-DCMAKE_CUDA_FLAGS=--resource-usage")
-    log = cmake("--build", tmp_path, "--target", "_cuda")
+    if built := installed_build():
+        log, module = built
+        shutil.copy(module, tmp_path)
+    else:
+        monkeypatch.delenv("CUDAARCHS", raising=False)
+        configure(tmp_path, "-DCMAKE_CUDA_FLAGS=--resource-usage")
+        log = cmake("--build", tmp_path, "--target", "_cuda")
 
     solvers = re.findall(r"entry function '\w+solveI(\w)Li(\d)\w+' for 'sm_(\d+)'", log)
     assert set(solvers) == {(t, r, a) for t in "fd" for r in "124" for a in ("80", "90")}

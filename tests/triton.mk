@@ -1,8 +1,10 @@
-.PHONY: triton-3.6
+.PHONY: triton-3.6 triton-3.6-install
 
-# torch 2.11 brings triton 3.6. Its interpreter fails with NumPy 2.4, so it is only made to compile.
-triton-3.6: install
+triton-3.6-install: install
 	test -d build/triton-3.6/triton || \
 		$(BIN)/pip install --quiet --no-deps --target build/triton-3.6 'triton==3.6.*'
-	PYTHONPATH=$(abspath build/triton-3.6) $(BIN)/pytest -q -n auto \
+
+# torch 2.11 brings triton 3.6. Its interpreter fails with NumPy 2.4, so it is only made to compile.
+triton-3.6: triton-3.6-install
+	PYTHONPATH=$(abspath build/triton-3.6) $(PYTEST) \
 		tests/test_triton_compile.py tests/test_triton_launch.py tests/test_jump_triton.py

@@ -1,6 +1,7 @@
 """What the Triton compile tests run in a process of their own, where nothing is interpreted."""
 
 import contextlib
+import functools
 import io
 import itertools
 import multiprocessing
@@ -76,25 +77,23 @@ def model(channels, width, layers, method="euler"):
 
 def compile_plans(card, precision, plans):
     programs = itertools.chain.from_iterable(map(SegmentedBackend.kernel_programs, plans))
-    reports = []
-    for program in dict.fromkeys(programs):
-        with (
-            contextlib.redirect_stdout(io.StringIO()) as log,
-            pytest.MonkeyPatch.context() as patch,
-        ):
-            # A cached kernel has no log.
-            patch.setenv("TRITON_ALWAYS_COMPILE", "1")
-            source, binary = build.compile_for(card, program, precision)
-        reports.append(
-            Report(
-                source.name,
-                binary.metadata.shared,
-                int(re.findall(r"(\d+) bytes spill stores", log.getvalue())[-1]),
-                len(set(source.weights) - source.tiling.resident),
-                *(binary.asm[stage] for stage in ("cubin", "ptx", "source")),
-            )
-        )
-    return reports
+    return [compile_program(card, precision, program) for program in dict.fromkeys(programs)]
+
+
+# Workloads of one width share their backward kernels.
+@functools.cache
+def compile_program(card, precision, program):
+    with contextlib.redirect_stdout(io.StringIO()) as log, pytest.MonkeyPatch.context() as patch:
+        # A cached kernel has no log.
+        patch.setenv("TRITON_ALWAYS_COMPILE", "1")
+        source, binary = build.compile_for(card, program, precision)
+    return Report(
+        source.name,
+        binary.metadata.shared,
+        int(re.findall(r"(\d+) bytes spill stores", log.getvalue())[-1]),
+        len(set(source.weights) - source.tiling.resident),
+        *(binary.asm[stage] for stage in ("cubin", "ptx", "source")),
+    )
 
 
 def compile_workload(card, precision, name):

@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import os
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -40,8 +41,15 @@ def sanitizer():
 @functools.cache
 def engine():
     """The module `fastsde._cuda`, as the host compiler builds it."""
+    spec = importlib.util.spec_from_file_location("tests.shim._cuda", _library(sanitizer()))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _library(sanitizer):
     python = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
-    flags = _SANITIZER_FLAGS[sanitizer()]
+    flags = _SANITIZER_FLAGS[sanitizer]
     FOLDER.mkdir(parents=True, exist_ok=True)
     with (FOLDER / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -50,17 +58,15 @@ def engine():
             _make("fibers.o", "-c", SHIM / "fibers.cpp", "-O2"),
             _make("engine.o", "-c", "-xc++", ENGINE / "engine.cu", "-O1", *flags),
         ]
-        library = _make("engine.so", "-shared", *objects, *flags)
-    spec = importlib.util.spec_from_file_location("tests.shim._cuda", library)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+        return _make("engine.so", "-shared", *objects, *flags)
 
 
 def _make(name, *arguments):
     """The compiler's output, which is kept until a source or the command changes."""
     command = [_COMPILER, *_FLAGS, *map(str, arguments)]
-    digest = hashlib.sha256(" ".join(command).replace(str(ROOT), "").encode())
+    # The rehearsal's copy of this file shares the builds: it has another ROOT, and the same Python.
+    portable = " ".join(command).replace(sys.prefix, "").replace(str(ROOT), "")
+    digest = hashlib.sha256(portable.encode())
     for folder in (SHIM, ENGINE, ROOT / "csrc/shared"):
         for source in sorted(folder.glob("*.[ch]*")):
             digest.update(source.read_bytes())
@@ -71,3 +77,8 @@ def _make(name, *arguments):
         subprocess.run([*command, "-o", partial], check=True, env=environment)
         partial.rename(output)
     return output
+
+
+if __name__ == "__main__":
+    for name in _SANITIZER_FLAGS:
+        _library(name)

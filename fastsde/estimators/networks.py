@@ -21,7 +21,7 @@ def make_sde(
 ) -> ControlledSDE:
     """One of MODELS, with first weights that train well. `options` go to its constructor."""
     options = {"control": model != "naive", **(options or {})}
-    sde: ControlledSDE = MODELS[model](input_channels, hidden_channels, num_layers, **options)
+    sde = MODELS[model](input_channels, hidden_channels, num_layers, **options)
     with torch.no_grad():
         if sde.control:
             # z(0) starts out deaf to the first reading, whose noise a GSDE could only rescale.
@@ -99,7 +99,8 @@ def widen_path_weights(sde: ControlledSDE) -> None:
     With PyTorch's small first weights, z(T) holds little more than each channel's mean.
     """
     if sde.control:
-        zeta, channels = sde.drift_layers[0], sde.input_channels
+        zeta: Any = sde.drift_layers[0]
+        channels = sde.input_channels
         nn.init.normal_(zeta.weight[:, -channels], std=2)
         nn.init.normal_(zeta.weight[:, 1 - channels :], std=3 / (channels - 1) ** 0.5)
         nn.init.normal_(zeta.bias)

@@ -75,8 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     table = table.set_axis(["With intensity", "Without"], axis=1).rename_axis("Model")
     print(f"Test AUROC, with {results.stays[0]:,} stays in all, {results.septic[0]:,} septic\n")
     print(runner.table(table))
-    by_length = results.groupby("seed").length_auroc.first()
-    print(f"\nThe length of the record alone: {runner.spread(by_length)}")
+    by_shortness = 1 - results.groupby("seed").length_auroc.first()
+    print(f"\nThe shortness of the record alone: {runner.spread(by_shortness)}")
 
 
 if __name__ == "__main__":

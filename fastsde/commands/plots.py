@@ -52,7 +52,7 @@ def draw_training(estimator: Any, examples: Examples, title: str, path: Path) ->
             text.set_parse_math(False)
         for (name, curve), color in zip(estimator.history_.items(), ("0.6", "k"), strict=False):
             losses.plot(range(1, len(curve) + 1), curve, color, label=name.removesuffix("_loss"))
-        losses.set(title="Learning curves", xlabel="epoch", ylabel="loss", yscale="log")
+        losses.set(title="Learning curves", xlabel="epoch", ylabel="loss", ylim=(0, None))
         losses.legend(fontsize="small")
 
 

@@ -17,12 +17,12 @@ import torch
 from torch import nn
 
 from bench.tables import Results, figure, markdown
-from bench.test_speed import TURNS, in_turns
 from fastsde.jump import ImageClassifier, JumpDiffusion
 from fastsde.jump.step import Settings
 from fastsde.jump.update import update
 from fastsde.solver.problem import random_seed
 
+TURNS = range(3)
 SHAPE = (128, 64, 16, 16)
 DT, SIGMA, RATE, SCALE = 0.1, 0.5, 1.0, 0.5
 UPDATES = {
@@ -137,7 +137,7 @@ def test_depth(measure, mode, steps, turn, column):
 
 
 @pytest.mark.parametrize("contender", ["fastsde", "loop"])
-@in_turns
+@pytest.mark.parametrize("turn", TURNS)
 @pytest.mark.parametrize(("batch", "width", "steps"), [(32, 32, 10), (32, 32, 100), (1024, 64, 10)])
 def test_mlp_drift(measure, batch, width, steps, turn, contender):
     layers = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))

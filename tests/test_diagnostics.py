@@ -399,3 +399,22 @@ def test_plots_show_the_results(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"pip install '.\[plots\]'"):
         error.plot()
+
+
+@pytest.mark.parametrize(("level", "is_resolved"), [(0.1, True), (math.exp(-25), False)])
+def test_a_perturbation_too_large_to_be_linear_is_reported(level, is_resolved):
+    sde = Plain(f=lambda t, y: -y * (y.abs() / level).log(), g=lambda t, y: 0 * y)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = lyapunov_exponent(sde, ONE.double(), [0, 12], dt=0.02, samples=2, burn_in=0.6)
+    assert any("half the perturbation" in str(each.message) for each in caught) != is_resolved
+    assert (result.exponent == pytest.approx(-1, abs=0.02)) == is_resolved
+
+
+def test_a_readout_may_hold_something_for_each_row():
+    y0, weights = torch.ones(3, 1), torch.tensor([[1.0], [2.0], [3.0]])
+    sde = ornstein_uhlenbeck()
+    result = output_distance(
+        sde, y0, [0, 1], perturbed=2 * y0, readout=lambda y: y * weights, dt=0.25, samples=2
+    )
+    assert result.distances[0].tolist() == [1, 2, 3] * 2

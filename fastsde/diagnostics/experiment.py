@@ -209,7 +209,11 @@ class Experiment:
         """(rows, outputs): the readout of the states y."""
         if self.settings.readout is None:
             return y
-        result = self.settings.readout(y.to(self.y0.dtype, copy=True))
+        # A copy of the batch at a time, since the readout may hold something for each row.
+        return torch.cat([self._read(self.settings.readout, part) for part in y.split(self.batch)])
+
+    def _read(self, readout: Readout, y: Tensor) -> Tensor:
+        result = readout(y.to(self.y0.dtype, copy=True))
         if not isinstance(result, Tensor) or result.shape[:1] != y.shape[:1]:
             raise ValueError(
                 f"readout must map states of shape {tuple(y.shape)} to a tensor with as many "

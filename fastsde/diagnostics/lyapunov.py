@@ -23,6 +23,8 @@ from fastsde.solver.sdeint import Times
 
 _RECORDED_TIMES = 200
 _FIRST_LENGTH = 64
+# The share of the exponent by which halving the perturbation may change it.
+_LINEAR = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +102,7 @@ def lyapunov_exponent(
         first, last = int(burn_in * (len(times) - 1)), len(times) - 1
         bound = bounds.find(experiment, times[first:], lipschitz, sigma)
         records = [_measure(experiment, times, first, rows) for rows in experiment.rounds()]
-        marks = _marks(first, last)[: min(len(growth) for growth, _ in records)]
+        marks = _marks(first, last)[: min(record.shape[1] for record in records)]
         if len(marks) < 2:
             raise ValueError(
                 "The solution is NaN or infinite before the burn-in ends. "
@@ -115,7 +117,7 @@ def lyapunov_exponent(
             )
             bound = bounds.find(experiment, times[first : marks[-1] + 1], lipschitz, sigma)
 
-    log_growth, size_integrals = (
+    log_growth, of_half, size_integrals = (
         torch.cat([part[: len(marks)] for part in parts], 1) for parts in zip(*records, strict=True)
     )
     times = times[marks].double().cpu()
@@ -127,6 +129,15 @@ def lyapunov_exponent(
             lipschitz += bound.per_unit_of_state * float(size_integrals[-1].mean()) / span
         limit, sigma = lipschitz + bound.noise_term, math.sqrt(bound.variance)
     exponent, stderr = float(rates.mean()), float(standard_error(rates))
+    with_half = float(of_half[-1].mean()) / span
+    if abs(with_half - exponent) > _LINEAR * (abs(exponent) + 1 / span):
+        warnings.warn(
+            f"The exponent is {exponent:.3g}, but {with_half:.3g} with half the perturbation, so "
+            "the SDE is not linear at that size and neither figure holds. Rescale the state so "
+            "that its channels are of like size and stay near 1, or use float64.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return LyapunovResult(exponent, stderr, limit, bound.note, lipschitz, sigma, times, log_growth)
 
 
@@ -136,14 +147,14 @@ def _marks(first: int, last: int) -> list[int]:
 
 
 def _measure(experiment: Experiment, times: Tensor, first: int, rows: int) -> Tensor:
-    """(2, marks reached, rows): the log growth since step `first`, and the integral of max |y|."""
+    """(3, marks reached, rows): the log growths since step `first`, and the integral of max |y|."""
     marks = torch.tensor(_marks(first, len(times) - 1), device="cpu")
     dts = times.double().diff().cpu()
-    kept = [dts.new_zeros(2, 1, rows)]
+    kept = [dts.new_zeros(3, 1, rows)]
     total = kept[0]
     for start, growth, sizes in _pieces(experiment, times):
-        stop = start + len(growth)
-        gains = torch.stack([growth.cpu(), sizes.cpu() * dts[start:stop, None]])[..., :rows]
+        stop = start + len(sizes)
+        gains = torch.stack([*growth.cpu(), sizes.cpu() * dts[start:stop, None]])[..., :rows]
         if stop > first:
             start, gains = max(start, first), gains[:, max(0, first - start) :]
             sums = total + gains.cumsum(1)
@@ -155,6 +166,7 @@ def _measure(experiment: Experiment, times: Tensor, first: int, rows: int) -> Te
 def _pieces(experiment: Experiment, times: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
     """A piece's first step, and for each of its steps and rows the log growth and max |y|.
 
+    The growth is given twice: of the perturbation, and as a check, of one half its size.
     The perturbation is rescaled between pieces. A piece is cut short where it would leave the
     range in which it is both far above rounding and small enough to be linear. Noise is counted by
     step, so where the cuts fall changes nothing. It ends early if the solution is not finite.
@@ -175,15 +187,17 @@ def _pieces(experiment: Experiment, times: Tensor) -> Iterator[tuple[int, Tensor
             )
         size = math.sqrt(solver.rounding) * states[0].abs().amax(1).clamp(min=smallest_scale)
         before = experiment.snapshot()
-        nearby, nearby_finals = solver(
-            [state + _scaled(d, size) for state, d in zip(states, directions, strict=True)]
-        )
+        nearby, nearby_finals = solver(_moved(states, directions, size))
+        before.restore()
+        halfway, _ = solver(_moved(states, directions, size / 2))
         before.restore()
         clean, finals = solver(states)
 
         sizes = clean.abs().amax(2)
         scales = sizes.clamp(min=smallest_scale)
-        gaps = torch.linalg.vector_norm((nearby - clean) / scales[..., None], dim=2)
+        differences = (torch.stack([nearby, halfway]) - clean) / scales[..., None]
+        both = torch.linalg.vector_norm(differences, dim=3)
+        gaps = both[0]
         # 1 at the edge of the range: a factor of 1,350 either way in float64, and 24 in float32.
         strays = (gaps / gaps[0]).log().abs().amax(1) / (-0.2 * math.log(solver.rounding))
         in_range = int((strays[1:] <= 1).cumprod(0).sum())
@@ -193,7 +207,7 @@ def _pieces(experiment: Experiment, times: Tensor) -> Iterator[tuple[int, Tensor
             continue
         if not gaps.isfinite().all():
             return
-        growth = (gaps[1:] / gaps[:-1] * (scales[1:] / scales[:-1])).log()
+        growth = (both[:, 1:] / both[:, :-1] * (scales[1:] / scales[:-1])).log()
         yield start, growth, sizes[:-1]
 
         directions = [
@@ -217,6 +231,10 @@ def _random_directions(experiment: Experiment, states: list[Tensor]) -> list[Ten
         unit.clone() if role == "y" else torch.zeros_like(state)
         for role, state in zip(roles, states, strict=True)
     ]
+
+
+def _moved(states: list[Tensor], directions: list[Tensor], size: Tensor) -> list[Tensor]:
+    return [state + _scaled(d, size) for state, d in zip(states, directions, strict=True)]
 
 
 def _scaled(rows: Tensor, factors: Tensor) -> Tensor:

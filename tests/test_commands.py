@@ -246,3 +246,12 @@ def test_the_tutorial(run):
     assert predictions["prediction"].tolist() == ["healthy", "worn"] * 2
     assert names["answers"].tolist() == predictions["prediction"].tolist()
     assert Path("pumps.png").exists()
+
+
+def test_predict_remembers_the_columns_and_gap_marks_of_training(run):
+    frame = table().rename(columns={"id": "pump"})
+    frame.loc[::3, "level"] = np.nan
+    frame.to_csv("blank.csv", index=False)
+    frame.to_csv("marked.csv", index=False, na_rep="-999")
+    run(f"train marked.csv --series-column pump --na-values -999 {BRIEF}")
+    assert run("predict model.npz marked.csv") == run("predict model.npz blank.csv")

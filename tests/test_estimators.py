@@ -8,7 +8,7 @@ import torch
 from sklearn.model_selection import StratifiedKFold
 from sktime.utils.estimator_checks import check_estimator
 
-from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor
+from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor, load
 from fastsde.estimators.randomness import SharedBrownian
 
 TINY = {"hidden_channels": 4, "max_epochs": 2, "max_steps": 6, "n_paths": 2, "random_state": 0}
@@ -201,3 +201,44 @@ def test_bad_options_are_named(option):
 def test_bad_targets_are_refused(kind, y, message):
     with pytest.raises(ValueError, match=message):
         kind(**TINY).fit(np.eye(2), y)
+
+
+def test_labels_indexed_by_id_are_never_matched_by_position(fitted):
+    backwards = pd.Series(Y)[::-1]
+    for call in (NeuralSDEClassifier(**TINY).fit, fitted.score):
+        with pytest.raises(ValueError, match=r"y\.loc\[X\.index\.unique\(0\)\]"):
+            call(X, backwards)
+    assert fitted.score(X, backwards.loc[X.index.unique(0)]) == fitted.score(X, Y)
+
+
+@pytest.mark.parametrize("value", [np.nan, 1000.0])
+def test_a_channel_that_never_varied_in_training_moves_no_prediction(value, tmp_path):
+    NeuralSDEClassifier(**TINY).fit(X.assign(rare=value), Y).save(tmp_path / "model.npz")
+    classifier = load(tmp_path / "model.npz")
+    usual, other = (classifier.predict_proba(X.assign(rare=each)) for each in (value, 1020.0))
+    np.testing.assert_array_equal(other, usual)
+    assert np.ptp(usual[:, 0]) > 0
+
+
+def test_one_mistyped_time_gives_a_warning():
+    series, times = (X.index.get_level_values(level).to_numpy().copy() for level in (0, 1))
+    times[-1] += 10_000
+    with pytest.warns(UserWarning, match="times as long as the median one"):
+        NeuralSDEClassifier(**TINY, patience=None).fit(X.set_index([series, times]), Y)
+
+
+def test_numbered_columns_are_matched_by_number():
+    numbered = X.set_axis([0, 1], axis=1)
+    classifier = NeuralSDEClassifier(**TINY).fit(numbered, Y)
+    np.testing.assert_array_equal(*map(classifier.predict_proba, (numbered[[1, 0]], numbered)))
+
+
+def test_with_one_class_it_predicts_that_class():
+    classifier = NeuralSDEClassifier(**TINY).fit(X, ["up"] * 50)
+    assert classifier.predict(NEW_X).tolist() == ["up"] * 30
+
+
+def test_sktime_s_pickle_is_named_and_not_opened(fitted, tmp_path):
+    fitted.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="one of sktime's pickles"):
+        load(tmp_path / "model.zip")

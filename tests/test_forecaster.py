@@ -161,7 +161,7 @@ def test_units_do_not_matter_and_the_seed_does(fitted):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_held_out_rows_do_not_reach_the_weights(capsys):
+def test_held_out_rows_reach_the_weights_only_through_the_scales(capsys):
     y = ramp(pd.RangeIndex(40)) % 7
     # The same values in another order, so that the scales agree.
     other = pd.Series(np.r_[y[:34], y[:33:-1]])
@@ -217,3 +217,8 @@ def test_bad_requests_lose_nothing(fitted):
             request()
         pd.testing.assert_frame_equal(fitted.predict(), before)
         assert fitted.predict_interval().shape == (4, 4)
+
+
+def test_steps_far_shorter_than_the_rows_spacing_give_a_warning():
+    with pytest.warns(UserWarning, match=r"fh=\[3600, 7200"):
+        tiny().fit(ramp(1_700_000_000 + 3600 * np.arange(20)), fh=[1, 2, 3])

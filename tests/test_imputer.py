@@ -3,6 +3,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from sktime.forecasting.naive import NaiveForecaster
 from sktime.utils.estimator_checks import check_estimator
 
 from fastsde.estimators import NeuralSDEImputer, load, save
@@ -110,3 +112,16 @@ def test_bad_input(fitted):
         fitted.transform(X.set_axis(pd.date_range("2024-01-01", periods=len(X))))
     with pytest.raises(ValueError, match="empty"):
         fitted.transform(X[:0])
+
+
+def test_it_serves_in_a_forecasting_pipeline():
+    y = pd.Series([1, 2, np.nan, 4, 5, 6, 7.0])
+    assert (tiny() * NaiveForecaster()).fit(y, fh=[1]).predict().tolist() == [7]
+
+
+def test_torch_s_default_dtype_may_be_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert tiny().fit_transform(wards()).notna().all(axis=None)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -3,7 +3,7 @@
 import argparse
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -66,9 +66,11 @@ READING: dict[str, dict[str, Any]] = {
     "repeated_times": {"choices": ("mean", "first", "last"), "help": "for rows with one time"},
     "changing_labels": {"choices": ("first", "last"), "help": "for a series with several labels"},
 }
+# What a saved model remembers of those, for `predict`.
+LASTING = ("series_column", "time_column", "label_column", "na_values")
 
 
-def given(arguments: argparse.Namespace, names: dict[str, Any]) -> dict[str, Any]:
+def given(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in names}
 
 

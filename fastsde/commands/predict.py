@@ -21,7 +21,10 @@ def run(arguments: argparse.Namespace) -> None:
         )
     check_places([arguments.model, arguments.data], arguments.output)
     is_regression = isinstance(estimator, NeuralSDERegressor)
-    options = {**given(arguments, READING), "regression": is_regression, "require_labels": False}
+    remembered, options = estimator.metadata_.get("reading", {}), given(arguments, READING)
+    markers = [*remembered.get("na_values", ()), *options.get("na_values", ())]
+    options = remembered | options
+    options |= {"na_values": markers, "regression": is_regression, "require_labels": False}
     examples = data.read_like(arguments.data, arguments.split, estimator._encoder.channels, options)
 
     table = pd.DataFrame({"series": examples.ids})

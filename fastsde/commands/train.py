@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from fastsde.commands import data, fitting
+from fastsde.commands.arguments import LASTING, given
 from fastsde.commands.outputs import check_places, printable
 from fastsde.estimators import save
 
@@ -23,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     estimator = fitting.fit(training, arguments, arguments.model, seed, not arguments.quiet)
     epochs, seconds = len(estimator.history_["train_loss"]), time.perf_counter() - start
     print(f"Trained {model} for {epochs} epochs in {seconds:.1f} s.")
-    save(estimator, arguments.output)
+    save(estimator, arguments.output, metadata={"reading": given(arguments, LASTING)})
     print(f"Saved the model as {printable(arguments.output)}.")
 
     title = f"{name}: {model}" + (f", {rate:.0%} of the values dropped" if rate else "")

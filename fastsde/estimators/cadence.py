@@ -89,7 +89,7 @@ def _calendar_frequency(times: pd.DatetimeIndex) -> str | None:
         if isinstance(step, pd.offsets.Week):
             return f"{7 * step.n}D"
         is_fixed = isinstance(step, pd.offsets.Tick) and not isinstance(step, pd.offsets.Day)
-        return None if is_fixed else frequency
+        return None if is_fixed else step.freqstr
     # Some rows are absent.
     if len(wall) < 2 or len(set(wall.time)) > 1:
         return None

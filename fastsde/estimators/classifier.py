@@ -33,6 +33,10 @@ class NeuralSDEClassifier(SupervisedSDE, BaseClassifier):
     def _predict_proba(self, X: Panel) -> np.ndarray:
         return self._outputs(X).softmax(-1).mean(0).numpy()
 
+    def _single_class_y_pred(self, X: Any, method: str = "predict") -> np.ndarray:
+        # sktime only counts the series, but cannot count a Panel's.
+        return super()._single_class_y_pred(np.zeros((len(Panel.read(X)), 1, 1)), method)
+
     def _strata(self, y: np.ndarray) -> np.ndarray:
         return self._targets(y).numpy()
 

@@ -1,6 +1,7 @@
 """From a panel to a control path on an even grid, with scales taken from the training data."""
 
 import dataclasses
+import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ INTERPOLATIONS = ("hermite", "natural", "linear", "causal")
 MAX_STRETCH = 100
 # In standard deviations. Keeps a wild reading finite in float32.
 _MAX_VALUE = 1e6
+# How many times longer than the median series the longest may be without a warning.
+_USUAL_STRETCH = 10
 
 
 class Paths(NamedTuple):
@@ -65,6 +68,30 @@ class Encoder:
             interpolation,
             bool(intensity),
         )
+
+    def deaf_to_flat_channels(self, panel: Panel) -> "Encoder":
+        """A channel that never varied taught nothing, so its later values would only mislead.
+
+        An infinite scale reads them as 0. A mean of NaN hides even that they were observed.
+        """
+        is_empty = np.isnan(panel.values).all(0)
+        varies = np.fmax.reduce(panel.values) > np.fmin.reduce(panel.values)
+        mean, scale = np.where(is_empty, np.nan, self.mean), np.where(varies, self.scale, np.inf)
+        return dataclasses.replace(self, mean=mean, scale=scale)
+
+    def warn_if_squeezed(self, panel: Panel) -> None:
+        """One long series, or one mistyped time, can leave the others a few grid points each."""
+        lasts = np.flatnonzero(np.diff(panel.series, append=-1))
+        spans, rows = panel.elapsed[lasts], np.median(np.diff(lasts, prepend=-1))
+        usual = np.median(spans)
+        points = round(usual / self.spacing) + 1
+        if spans.max() > _USUAL_STRETCH * usual > 0 and 2 * points < rows:
+            warnings.warn(
+                f"One series lasts {spans.max() / usual:,.0f} times as long as the median one, "
+                f"whose {rows:g} rows are therefore averaged onto {points} of the {self.points} "
+                "grid points. Check that series' times, cut it short, or raise max_steps.",
+                stacklevel=2,
+            )
 
     @property
     def path_channels(self) -> int:
@@ -131,6 +158,9 @@ class Encoder:
 
     def _in_order(self, panel: Panel) -> np.ndarray:
         """Channels are matched by name where both sides have names, and otherwise by position."""
+        numbers = list(range(len(self.mean)))
+        if not self.channels and set(panel.channels or ()) == set(numbers):
+            return dataclasses.replace(self, channels=[*numbers])._in_order(panel)
         if self.channels and panel.channels and self.channels != panel.channels:
             if sorted(map(repr, self.channels)) != sorted(map(repr, panel.channels)) or len(
                 set(self.channels)

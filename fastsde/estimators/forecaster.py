@@ -142,7 +142,15 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
         panel = self._panel(y)
         self._learn_scales(panel)
         readings = self._readings(panel)
-        self._steps = max(1, math.ceil(self._targets(y, fh)[2].max() - TOLERANCE))
+        lead = self._targets(y, fh)[2].max()
+        if self._cadence.kind == "integers" and fh.is_relative and lead < 0.5:
+            gap = round(self._encoder.spacing)
+            warnings.warn(
+                f"With integer times a step of fh is 1, but y's rows are {gap} apart, so fh ends "
+                f"long before the next row. Pass fh=[{gap}, {2 * gap}, ...], or use dates.",
+                stacklevel=4,
+            )
+        self._steps = max(1, math.ceil(lead - TOLERANCE))
         most = min(int(readings.time.max() + TOLERANCE), MAX_WINDOW)
         if self._steps > most:
             raise ValueError(

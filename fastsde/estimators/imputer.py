@@ -49,6 +49,7 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
     _tags: ClassVar[dict[str, Any]] = {
         "X_inner_mtype": frames.MTYPES,
         "fit_is_empty": False,
+        "skip-inverse-transform": True,
         "transform-returns-same-time-index": True,
         "capability:missing_values:removes": True,
     }

@@ -42,6 +42,10 @@ _DAMAGE = (
 )
 
 
+class _Pickled(Exception):
+    pass
+
+
 def save(
     estimator: Any, path: str | os.PathLike[str], *, metadata: Mapping[str, Any] | None = None
 ) -> None:
@@ -80,11 +84,18 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") ->
     with open(path, "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                if "_obj" in arrays:
+                    raise _Pickled
                 header = json.loads(arrays["header"].tobytes())
                 if header["format"] != FORMAT:
                     raise ValueError(f"The format is {header['format']!r}.")
                 if header["version"] <= VERSION:
                     return _rebuild(_unpack(header["contents"], arrays), device)
+        except _Pickled:
+            raise ValueError(
+                f"{path} is one of sktime's pickles. If you trust it, open it with "
+                "sktime.base.load, and save it under a name that ends in .npz."
+            ) from None
         except _DAMAGE as error:
             raise ValueError(
                 f"{path} is not a saved fastsde estimator, or it is cut short or damaged. "

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from sktime.base import BasePanelMixin
 from torch import Tensor
 
 from fastsde.estimators import options
+from fastsde.estimators.base import SDEEstimator
 from fastsde.estimators.encoding import Encoder, Paths
 from fastsde.estimators.networks import FinalStateNetwork, Head, make_sde, widen_path_weights
 from fastsde.estimators.panel import Panel
@@ -23,18 +24,7 @@ _SERIES_AT_ONCE = 256
 _STANDARDISING_SERIES = 64
 
 
-class SupervisedSDE(BasePanelMixin):
-    _tags: ClassVar[dict[str, Any]] = {
-        "authors": "fastsde developers",
-        "maintainers": "fastsde developers",
-        "capability:multivariate": True,
-        "capability:unequal_length": True,
-        "capability:missing_values": True,
-        "capability:categorical_in_X": False,
-        "capability:random_state": True,
-        "property:randomness": "derandomized",
-    }
-
+class SupervisedSDE(SDEEstimator, BasePanelMixin):
     def __init__(
         self,
         model: str = "lnsde",
@@ -83,7 +73,7 @@ class SupervisedSDE(BasePanelMixin):
 
     def fit(self, X: Any, y: Any, *, validation: tuple[Any, Any] | None = None) -> Self:
         """Trains on the panel X. `validation=(X, y)` is used instead of a held-out share."""
-        y = self._checked_y(y)
+        y = self._checked_y(X, y)
         if validation is not None and (len(validation) != 2 or np.size(y) != len(y)):
             raise ValueError("validation must be a pair (X, y), and y must have one column.")
         # sktime's fit first clears every attribute that has no double underscore in its name.
@@ -92,6 +82,10 @@ class SupervisedSDE(BasePanelMixin):
             return super().fit(X, y)
         finally:
             del self.__validation
+
+    def score(self, X: Any, y: Any, *args: Any, **kwargs: Any) -> float:
+        """sktime's: the accuracy of a classifier, and R^2 of a regressor."""
+        return super().score(X, self._checked_y(X, y), *args, **kwargs)
 
     def sample_paths(self, X: Any, n_paths: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Times (steps + 1,), and the latent z at them: (paths, series, steps + 1, hidden).
@@ -117,7 +111,15 @@ class SupervisedSDE(BasePanelMixin):
         if not hasattr(self, "network_"):
             raise ValueError("y had only one class, so no model was trained. Give two or more.")
 
-    def _checked_y(self, y: Any) -> Any:
+    def _checked_y(self, X: Any, y: Any) -> Any:
+        frames = (pd.DataFrame, pd.Series)
+        if isinstance(X, frames) and isinstance(y, frames) and X.index.nlevels == 2:
+            ids, named = X.index.unique(0).tolist(), y.index.tolist()
+            if ids != named and len(ids) == len(named) and set(ids) == set(named):
+                raise ValueError(
+                    "y's index has X's series ids in another order. Pass y.loc[X.index.unique(0)] "
+                    "to match them by id, or y.to_numpy() to match them by position."
+                )
         y = np.asarray(y) if isinstance(y, list | tuple | pd.Index | pd.Categorical) else y
         if np.ndim(y) == 0:
             raise TypeError(f"y must hold a value for each series, not be {y!r}.")
@@ -141,7 +143,7 @@ class SupervisedSDE(BasePanelMixin):
             return getattr((self if change_state else self.clone()).fit(X, y), method)(X)
         if isinstance(cv, int):
             cv = KFold(cv, shuffle=True, random_state=as_seed(self.random_state))
-        panel, y = Panel.read(X), np.asarray(self._checked_y(y))
+        panel, y = Panel.read(X), np.asarray(self._checked_y(X, y))
         if change_state:
             self.fit(panel, y)
         classes = np.unique(y)
@@ -168,7 +170,8 @@ class SupervisedSDE(BasePanelMixin):
             horizon=self.horizon,
             interpolation=self.interpolation,
             intensity=self.intensity,
-        )
+        ).deaf_to_flat_channels(training[0])
+        self._encoder.warn_if_squeezed(training[0])
         self._fit_targets(training[1])
         self._build()
         examples = self._examples(*training)
@@ -201,7 +204,7 @@ class SupervisedSDE(BasePanelMixin):
     def _split(self, X: Panel, y: np.ndarray) -> tuple[Any, Any]:
         if self.__validation is not None:
             held_X, held_y = self.__validation
-            held_X, held_y = Panel.read(held_X), np.asarray(self._checked_y(held_y))
+            held_X, held_y = Panel.read(held_X), np.asarray(self._checked_y(held_X, held_y))
             if len(held_X) != len(held_y):
                 raise ValueError(
                     f"validation has {len(held_X)} series but {len(held_y)} values of y."

@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from sktime.base import BaseEstimator
 from torch import Tensor, nn
 
 from fastsde.estimators import options
+from fastsde.estimators.base import SDEEstimator
 from fastsde.estimators.encoding import Encoder
 from fastsde.estimators.networks import make_sde
 from fastsde.estimators.panel import Panel
@@ -35,18 +35,7 @@ MOST_INPUT = 5
 WindowLoss = Callable[[np.ndarray, torch.Generator], Tensor]
 
 
-class WindowedSDE(BaseEstimator):
-    _tags: ClassVar[dict[str, Any]] = {
-        "authors": "fastsde developers",
-        "maintainers": "fastsde developers",
-        "capability:multivariate": True,
-        "capability:unequal_length": True,
-        "capability:missing_values": True,
-        "capability:categorical_in_X": False,
-        "capability:random_state": True,
-        "property:randomness": "derandomized",
-    }
-
+class WindowedSDE(SDEEstimator):
     def __init__(
         self,
         model: str = "lnsde",
@@ -120,7 +109,7 @@ class WindowedSDE(BaseEstimator):
 
     def _channel_order(self, frame: pd.DataFrame) -> np.ndarray:
         """Where each column of `frame` stood in training."""
-        names = self._encoder.channels or []
+        names = self._encoder.channels or list(range(frame.shape[1]))
         if sorted(map(repr, names)) != sorted(map(repr, frame.columns.tolist())):
             return np.arange(frame.shape[1])
         return np.array([names.index(name) for name in frame.columns])
@@ -174,9 +163,9 @@ class WindowedSDE(BaseEstimator):
     def _solve(self, name: str, x: Tensor, n_paths: int, generator: torch.Generator) -> Tensor:
         """The state after each point of x: (paths, windows, points, hidden)."""
         points = x.shape[1]
-        clock = torch.linspace(-2, 2, points, device=x.device).expand(len(x), -1)
+        clock = torch.linspace(-2, 2, points, dtype=x.dtype, device=x.device).expand(len(x), -1)
         x = torch.cat([clock[..., None], x], -1)
-        times = torch.linspace(0, self.horizon, points + 1)
+        times = torch.linspace(0, self.horizon, points + 1, dtype=x.dtype)
         coeffs = hermite_cubic_coefficients_with_backward_differences(
             torch.cat([x, x[:, -1:]], 1), times
         )

@@ -44,9 +44,9 @@ UPDATE_RUNS = [
 NOISY = {"noise": "multiplicative", "sigma": SIGMA, "jump_rate": RATE, "jump_scale": SCALE}
 
 
-def in_pytorch(h, f, noise, jump):
+def in_pytorch(h, f, noise, jump, dt=DT):
     """The fewest passes: one draw for S and N, and factors built in place, out of autograd."""
-    p, spread = RATE * DT, SIGMA * DT**0.5
+    p, spread = RATE * dt, SIGMA * dt**0.5
 
     def fresh():
         """Flat, since normal_ is several times slower on memory that is not in row-major order."""
@@ -56,13 +56,13 @@ def in_pytorch(h, f, noise, jump):
         return flat.as_strided(h.shape, h.stride())
 
     if noise == "additive":
-        return torch.add(h, f, alpha=DT).add_(shaped(fresh().normal_()), alpha=spread)
+        return torch.add(h, f, alpha=dt).add_(shaped(fresh().normal_()), alpha=spread)
     if noise == "dropout":
-        return torch.addcmul(h, f, shaped(fresh().normal_(DT, spread)))
+        return torch.addcmul(h, f, shaped(fresh().normal_(dt, spread)))
     if jump == "dropout":
-        return torch.addcmul(h, f, shaped(fresh().uniform_().ge_(p).mul_(DT / (1 - p))))
+        return torch.addcmul(h, f, shaped(fresh().uniform_().ge_(p).mul_(dt / (1 - p))))
     if jump == "depth":
-        return torch.addcmul(h, f, torch.rand(len(h), 1, 1, 1).ge_(p).mul_(DT / (1 - p)))
+        return torch.addcmul(h, f, torch.rand(len(h), 1, 1, 1).ge_(p).mul_(dt / (1 - p)))
     if jump:
         # Beyond +-1 with probability p, so truncation leaves S N.
         signs = fresh().uniform_(-1 / (1 - p), 1 / (1 - p)).trunc_()
@@ -71,7 +71,7 @@ def in_pytorch(h, f, noise, jump):
     else:
         factor = fresh().normal_(1, spread)
         factor = factor.add_(signs, alpha=SCALE) if jump else factor
-    return (h * shaped(factor)).add_(f, alpha=DT)
+    return (h * shaped(factor)).add_(f, alpha=dt)
 
 
 def for_the_compiler(h, f, noise, jump):
@@ -101,7 +101,8 @@ def test_update(measure, name, turn, contender):
     h, f, cotangent = (torch.randn(SHAPE).contiguous(memory_format=layout) for _ in range(3))
     inputs = h.requires_grad_(), f.requires_grad_()
     if contender == "compiled":
-        step = torch.compile(for_the_compiler)
+        # With its own random numbers, it is two to three times slower.
+        step = torch.compile(for_the_compiler, options={"fallback_random": True})
     else:
         step = fused if contender == "fastsde" else in_pytorch
 
@@ -126,10 +127,10 @@ def network_pass(mode, steps, column):
     return work
 
 
-# The two differ by less than the machine drifts, so they alternate call by call.
+# They differ by less than the machine drifts, so all alternate call by call.
 @pytest.mark.parametrize("column", ["noise-free", "noisy"])
-@pytest.mark.parametrize("turn", range(9))
 @pytest.mark.parametrize("steps", [5, 10, 20, 40])
+@pytest.mark.parametrize("turn", range(9))
 @pytest.mark.parametrize("mode", ["forward", "training"])
 def test_depth(measure, mode, steps, turn, column):
     work = network_pass(mode, steps, column)
@@ -146,7 +147,7 @@ def test_mlp_drift(measure, batch, width, steps, turn, contender):
 
     def loop(h):
         for _ in range(steps):
-            h = in_pytorch(h, layers(h), "multiplicative", "signed")
+            h = in_pytorch(h, layers(h), "multiplicative", "signed", 1 / steps)
         return h
 
     def work():

@@ -39,16 +39,17 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
 
 
 def as_tensor(image: Any) -> Tensor:
-    """Tensors have their channels first, arrays and PIL images last. Bytes are scaled to [0, 1]."""
+    """Tensors have their channels first, arrays and PIL images last. Pixels end up in [0, 1]."""
     if not isinstance(image, Tensor):
         image = image.convert("RGB") if getattr(image, "mode", None) == "P" else image
         image = torch.tensor(np.atleast_3d(image).copy()).permute(2, 0, 1)
     image = image[None] if image.dim() == 2 else image
-    return image / 255 if image.dtype == torch.uint8 else image.float()
+    return image.float() / {torch.uint8: 255, torch.uint16: 65535}.get(image.dtype, 1)
 
 
 def collate(pairs: list[tuple[Any, int]]) -> tuple[Tensor, Tensor]:
-    images = torch.stack([as_tensor(image) for image, _ in pairs])
+    # Some sets, such as Tiny-ImageNet, have a few greyscale images among those in colour.
+    images = torch.stack(torch.broadcast_tensors(*(as_tensor(image) for image, _ in pairs)))
     return images, torch.tensor([int(label) for _, label in pairs])
 
 
@@ -58,7 +59,8 @@ def train(
     """`options` are the classifier's."""
     channels, classes, count = 0, 0, 0
     for images, labels in DataLoader(data, 32, collate_fn=collate):
-        channels, classes, count = images.shape[1], max(classes, int(labels.max()) + 1), count + 1
+        channels, classes = max(channels, images.shape[1]), max(classes, int(labels.max()) + 1)
+        count += 1
     model = ImageClassifier(channels, classes, **(SMALL | options)).to(device)
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, total_steps=epochs * count)
@@ -66,7 +68,7 @@ def train(
     for _ in range(epochs):
         for images, labels in DataLoader(data, 32, shuffle, collate_fn=collate):
             optimiser.zero_grad()
-            logits = model(images.to(device))
+            logits = model(images.to(device).expand(-1, channels, -1, -1))
             torch.nn.functional.cross_entropy(logits, labels.to(device)).backward()
             optimiser.step()
             schedule.step()
@@ -75,10 +77,10 @@ def train(
 
 def accuracy(model: ImageClassifier, data: Dataset, passes: int = 5) -> float:
     device = model.head.weight.device
-    hits = [
-        model.predict_proba(images.to(device), passes).argmax(-1).cpu() == labels
-        for images, labels in DataLoader(data, 100, collate_fn=collate)
-    ]
+    hits = []
+    for images, labels in DataLoader(data, 100, collate_fn=collate):
+        images = images.to(device).expand(-1, model.channels, -1, -1)
+        hits.append(model.predict_proba(images, passes).argmax(-1).cpu() == labels)
     return torch.cat(hits).double().mean().item()
 
 

@@ -371,3 +371,13 @@ def test_bad_states_and_drifts_are_refused(shape):
         JumpDiffusion(lambda t, h: h, backend="cuda")(h)
     with pytest.raises(TypeError, match="sigam"), override(JumpDiffusion(Mlp()), sigam=1):
         pass
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (3, 2, 2)])
+def test_a_drift_that_writes_to_the_state_never_changes_the_result(shape):
+    h = torch.randn(shape)
+    writer, reader = (JumpDiffusion(f) for f in (lambda t, x: x.relu_(), lambda t, x: x.relu()))
+    with pytest.raises(ValueError, match="inplace=False"):
+        writer(h.clone())
+    with torch.inference_mode():
+        assert_matches(writer(h.clone()), reader(h))

@@ -127,3 +127,18 @@ def test_the_benchmark_s_peers_make_the_same_update(peer, noise, jump):
     theirs, ours = (step(h, f, noise, jump) for step in (peer, benchmark.fused))
     assert abs(theirs.mean() - ours.mean()) < 0.01
     assert theirs.std().item() == pytest.approx(ours.std().item(), rel=0.04)
+
+
+def test_spectral_norm_reaches_the_drift_s_convolutions():
+    model = ImageClassifier(1, 3, **TINY)
+    convolution = nn.utils.spectral_norm(model.blocks[0].drift.convolutions[0])
+    model(torch.randn(2, 1, 6, 6)).square().sum().backward()
+    assert convolution.weight_orig.grad.any()
+
+
+def test_the_example_takes_greyscale_images_among_those_in_colour():
+    mixed = [(image[..., 0] if i > 20 else image, n) for i, (image, n) in enumerate(stripes(40))]
+    model = example.train(mixed, epochs=1, **TINY)
+    assert model.channels == 3
+    assert 0 <= example.accuracy(model, mixed[30:]) <= 1
+    assert example.as_tensor(torch.full((2, 2), 65535, dtype=torch.uint16).numpy()).max() == 1

@@ -122,7 +122,7 @@ class JumpDiffusion(nn.Module):
         seed = self._seed(h, bool(settings.noise or settings.jump))
         state = h.to(working_dtype(h.dtype))
         for step, t in enumerate(_times(settings, h)):
-            f = self.drift(t.clone(), state.to(h.dtype))
+            f = _call_drift(self.drift, t.clone(), state.to(h.dtype))
             whole.check_drift(f, h)
             state = update(settings, backend, state, f.to(state.dtype), seed, step)
         return state.to(h.dtype)
@@ -132,7 +132,8 @@ class JumpDiffusion(nn.Module):
 def override(model: nn.Module, **options: Any) -> Iterator[None]:
     """Sets these options on every `JumpDiffusion` in `model`, and restores them afterwards.
 
-    `override(model, noise=None, jump=None)` leaves the plain neural ODE.
+    `override(model, noise=None, jump=None)` leaves the plain neural ODE. With activation
+    checkpointing, call backward inside the block too, since it runs the model again.
     """
     if unknown := options.keys() - _OPTIONS:
         raise TypeError(f"{sorted(unknown)} cannot be overridden. The options are {_OPTIONS}.")
@@ -148,6 +149,21 @@ def override(model: nn.Module, **options: Any) -> Iterator[None]:
     finally:
         for block, values in zip(blocks, before, strict=True):
             vars(block).update(values)
+
+
+def _call_drift(drift: whole.Drift, t: Tensor, h: Tensor) -> Tensor:
+    """A copy of h at each step would cost as much as the update, so a write to it is refused."""
+    # These tensors count no writes.
+    if h.is_inference() or _is_transformed():
+        return drift(t, h.clone())
+    version = h._version
+    f = drift(t, h)
+    if h._version != version:
+        raise ValueError(
+            "The drift changed h in place, but the step still needs it. "
+            "Give its first layer inplace=False, or have it work on h.clone()."
+        )
+    return f
 
 
 def _is_transformed() -> bool:

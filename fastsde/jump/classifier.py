@@ -20,6 +20,17 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+class CodedConvolution(nn.Conv2d):
+    """Convolves cat([h, planes]), with the planes done once and not for each sample."""
+
+    def forward(self, h: Tensor, planes: Tensor | None = None) -> Tensor:
+        if planes is None:
+            return super().forward(h)
+        of_state, of_code = self.weight.split([h.shape[1], planes.shape[1]], 1)
+        shared = functional.conv2d(planes, of_code, self.bias, padding=self.padding)
+        return functional.conv2d(h, of_state, padding=self.padding).add_(shared)
+
+
 class ConvolutionalDrift(nn.Module):
     """`layers` x (GroupNorm, convolution, ReLU). Each convolution also sees the code of t."""
 
@@ -29,7 +40,7 @@ class ConvolutionalDrift(nn.Module):
         self.code_size = {"scalar": 1, "vector": code_size, "null": 0}[coding]
         self.norms = nn.ModuleList(_norm(groups, width) for _ in range(layers))
         self.convolutions = nn.ModuleList(
-            nn.Conv2d(width + self.code_size, width, 3, padding=1) for _ in range(layers)
+            CodedConvolution(width + self.code_size, width, 3, padding=1) for _ in range(layers)
         )
 
     def code(self, t: Tensor) -> Tensor:
@@ -44,17 +55,8 @@ class ConvolutionalDrift(nn.Module):
         if self.code_size:
             planes = self.code(t)[None, :, None, None].expand(-1, -1, *h.shape[2:])
         for norm, convolution in zip(self.norms, self.convolutions, strict=True):
-            h = _convolve(convolution, norm(h), planes).relu_()
+            h = convolution(norm(h), planes).relu_()
         return h
-
-
-def _convolve(convolution: Any, h: Tensor, planes: Tensor | None) -> Tensor:
-    """convolution(cat([h, planes])), with the planes convolved once and not for each sample."""
-    if planes is None:
-        return convolution(h)
-    of_state, of_code = convolution.weight.split([h.shape[1], planes.shape[1]], 1)
-    shared = functional.conv2d(planes, of_code, convolution.bias, padding=1)
-    return functional.conv2d(h, of_state, padding=1).add_(shared)
 
 
 class ImageClassifier(nn.Module):

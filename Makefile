@@ -35,12 +35,13 @@ demo: install
 	$(BIN)/python -m fastsde train BasicMotions --drop 0.5 --output demo.npz --plot demo.png
 
 bench: install
-	$(BIN)/pytest bench/ --benchmark-only
+	$(BIN)/pytest bench/test_speed.py --benchmark-only
 
 performance: install
 	$(BIN)/pip install --quiet jax diffrax
 	mkdir -p build
-	$(BIN)/pytest bench/ --benchmark-only --full --benchmark-json build/benchmarks.json
+	$(BIN)/pytest bench/test_speed.py bench/test_memory.py --benchmark-only --full \
+		--benchmark-json build/benchmarks.json
 	$(BIN)/python -m bench.report build/benchmarks.json
 
 # pip and mypy use one core, so the native builds take the other, at a low priority. Then `unit`

@@ -69,29 +69,28 @@ def table8(args: argparse.Namespace) -> str:
 
 def figure1(args: argparse.Namespace) -> str:
     """The naive SDE's test loss during training, with six diffusions."""
+    epochs = args.max_epochs or EPOCHS
     cells = [
-        {"diffusion": diffusion, "seed": seed, "epochs": args.max_epochs or EPOCHS}
-        for seed in range(args.seeds)
-        for diffusion in DIFFUSIONS
+        {"diffusion": diffusion, "control": control, "seed": seed, "epochs": epochs}
+        for seed, control, diffusion in itertools.product(
+            range(args.seeds), (False, True), DIFFUSIONS
+        )
     ]
     results = runner.run(args.results / "figure1", cells, _test_losses)
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    rows = {}
-    for diffusion, runs in results.groupby("diffusion", sort=False):
-        curves = np.array(runs.losses.tolist())
-        # A path that has blown up gives NaN, which counts as the worst loss.
-        curves[np.isnan(curves)] = np.inf
-        median = np.median(curves, 0)
-        label = diffusion if np.isfinite(median).any() else f"{diffusion} (not finite)"
-        axes.plot(np.arange(len(median)) + 1, median, label=label)
-        rows[diffusion] = {
-            "Lowest median loss": f"{median.min():.2f}",
-            "Last median loss": f"{median[-1]:.2f}",
-            "Epochs with no finite loss": f"{np.isinf(curves).mean():.0%}",
-        }
-    axes.set(xlabel="Epoch", ylabel=f"Test loss, median of {args.seeds} seeds")
-    axes.legend(title="Diffusion", ncols=2)
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    rows: dict[str, dict[str, str]] = {diffusion: {} for diffusion in DIFFUSIONS}
+    for axes, control in zip(figure.subplots(1, 2, sharey=True), (False, True), strict=True):
+        title = "With the path" if control else "No path"
+        for diffusion, runs in results[results.control == control].groupby("diffusion", sort=False):
+            curves = np.array(runs.losses.tolist())
+            # A path that has blown up gives NaN, which counts as the worst loss.
+            median = np.median(np.where(np.isnan(curves), np.inf, curves), 0)
+            axes.plot(np.arange(epochs) + 1, median, label=diffusion)
+            rows[diffusion][f"{title}: lowest"] = f"{median.min():.2f}"
+            rows[diffusion][f"{title}: last"] = f"{median[-1]:.2f}"
+        axes.set(title=title, xlabel="Epoch")
+    figure.supylabel(f"Test loss, median of {args.seeds} seeds")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", title="Diffusion")
     with replacing(picture := args.results / "figure1.png") as file:
         figure.savefig(file, format="png")
     return f"{runner.table(pd.DataFrame(rows).T.rename_axis('Diffusion'))}\n\nDrew {picture}."
@@ -146,11 +145,11 @@ def _time(model: str, epochs: int, **settings: Any) -> runner.Cell:
     return {"seconds": time.perf_counter() - start}
 
 
-def _test_losses(diffusion: str, seed: int, epochs: int) -> runner.Cell:
+def _test_losses(seed: int, epochs: int, **options: Any) -> runner.Cell:
     training, _, test = _parts(0.5, seed)
     # With no patience, the loss that is watched chooses nothing.
     classifier = protocol.make_classifier(
-        "naive", seed, model_options={"diffusion": diffusion}, max_epochs=epochs, patience=None
+        "naive", seed, model_options=options, max_epochs=epochs, patience=None
     )
     return {"losses": classifier.fit(*training, validation=test).history_["validation_loss"]}
 

@@ -27,6 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = runner.parser(__doc__, data="holds NAME/NAME_TRAIN and _TEST, as .ts, .tsv or .arff")
     parser.add_argument("--sets", nargs="+", default=sorted(IN_SKTIME + IN_FOLDER))
     parser.add_argument("--models", nargs="+", choices=protocol.NAMES, default=MODELS)
+    parser.add_argument("--rates", nargs="+", type=float, default=protocol.RATES)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--max-steps", type=int, default=50, help="a cap on the grid")
     parser.add_argument("--max-updates", type=int, default=150, help="a cap on each training")
@@ -59,14 +60,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         {"name": name, "rate": rate, "model": model, "seed": seed, **settings}
         for seed in range(args.seeds)
         for name in args.sets
-        for rate in protocol.RATES
+        for rate in args.rates
         for model in args.models
     ]
     results = runner.run(args.results / "table4", cells, work)
     print("Mean accuracy (the mean of each set's standard deviation), and mean rank\n")
     print(runner.table(averages(results)))
-    print("\nMean accuracy on each set at 50% missing\n")
-    print(runner.table(by_set(results[results.rate == 0.5])))
+    if 0.5 in args.rates:
+        print("\nMean accuracy on each set at 50% missing\n")
+        print(runner.table(by_set(results[results.rate == 0.5])))
 
 
 def averages(results: pd.DataFrame) -> pd.DataFrame:

@@ -101,7 +101,10 @@ def _optimiser(network: nn.Module, last_layer: nn.Module, settings: Settings) ->
     fast = list(last_layer.parameters())
     rest = [p for p in network.parameters() if all(p is not other for other in fast)]
     rate = settings.learning_rate
-    groups: list[dict[str, Any]] = [{"params": rest}, {"params": fast, "lr": rate * settings.last_layer_factor}]
+    groups: list[dict[str, Any]] = [
+        {"params": rest},
+        {"params": fast, "lr": rate * settings.last_layer_factor},
+    ]
     return torch.optim.Adam(groups, rate, fused=True)
 
 

@@ -43,7 +43,10 @@ def split(y: np.ndarray, seed: int) -> list[np.ndarray]:
 
 def parts(X: Any, y: np.ndarray, rate: float, seed: int) -> list[Part]:
     """The three parts of the split, with `rate` of the observations dropped from all."""
-    panel = Panel.read(drop(X, rate, seed))
+    return parts_of(Panel.read(drop(X, rate, seed)), y, seed)
+
+
+def parts_of(panel: Panel, y: np.ndarray, seed: int) -> list[Part]:
     return [(panel.take(chosen), y[chosen]) for chosen in split(y, seed)]
 
 

@@ -17,8 +17,6 @@ import pandas as pd
 
 import bench
 from bench.paper import protocol, runner, table4
-from fastsde.readers import read
-from fastsde.readers.sources import join
 
 WIDTHS, DEPTHS, LEARNING_RATES = (16, 32, 64, 128), (1, 2, 3, 4), (1e-4, 1e-1)
 SEARCHED = ("hidden_channels", "num_layers", "learning_rate")
@@ -126,10 +124,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("the search needs an extra: pip install '.[tune]'")
     if args.samples < 1:
         parser.error("--samples must be at least 1.")
-    files = table4._files(args.data, args.set)
-    if not files and args.set not in table4.IN_SKTIME:
+    if not table4.has_set(args.data, args.set):
         parser.error(f"{args.data} lacks {args.set}.")
-    X, y = join(*map(read, files)) if files else read(args.set)
+    X, y = table4.read_set(args.data, args.set)
 
     fixed = {"model": args.model, "seed": args.seed, "max_epochs": args.max_epochs}
     training, validation, _ = protocol.parts(X, y, 0.0, args.seed)

@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     def work(data: Any, model: str, seed: int, **settings: Any) -> runner.Cell:
         panel, y = load()
-        training, validation, test = [(panel.take(i), y[i]) for i in protocol.split(y, seed)]
+        training, validation, test = protocol.parts_of(panel, y, seed)
         classifier = protocol.make_classifier(model, seed, **settings)
         classifier.fit(*training, validation=validation)
         return {

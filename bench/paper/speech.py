@@ -62,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     def work(data: Any, model: str, seed: int, **settings: Any) -> runner.Cell:
         panel, y = load()
-        parts = [(panel.take(chosen), y[chosen]) for chosen in protocol.split(y, seed)]
+        parts = protocol.parts_of(panel, y, seed)
         classifier = protocol.make_classifier(model, seed, max_steps=FRAMES, **settings)
         return {**protocol.evaluate(classifier, *parts), "clips": len(y)}
 

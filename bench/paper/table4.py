@@ -32,13 +32,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--max-steps", type=int, default=50, help="a cap on the grid")
     parser.add_argument("--max-updates", type=int, default=150, help="a cap on each training")
     args = parser.parse_args(arguments)
-    files = {name: _files(args.data, name) for name in args.sets}
-    if absent := [name for name in args.sets if not files[name] and name not in IN_SKTIME]:
+    if absent := [name for name in args.sets if not has_set(args.data, name)]:
         parser.error(f"{args.data} lacks {', '.join(absent)}. Add them, or choose with --sets.")
 
     @functools.lru_cache(maxsize=1)
     def load(name: str) -> Any:
-        return join(*map(read, files[name])) if files[name] else read(name)
+        return read_set(args.data, name)
 
     @functools.lru_cache(maxsize=1)
     def parts(name: str, rate: float, seed: int) -> list[protocol.Part]:
@@ -83,6 +82,16 @@ def averages(results: pd.DataFrame) -> pd.DataFrame:
 def by_set(results: pd.DataFrame) -> pd.DataFrame:
     table = results.pivot_table("accuracy", "name", "model", sort=False).rename_axis(index="Set")
     return table.rename(columns=protocol.NAMES).map("{:.2f}".format)
+
+
+def has_set(folder: Path, name: str) -> bool:
+    return name in IN_SKTIME or bool(_files(folder, name))
+
+
+def read_set(folder: Path, name: str) -> Any:
+    """Its training and test series together."""
+    files = _files(folder, name)
+    return join(*map(read, files)) if files else read(name)
 
 
 def _files(folder: Path, name: str) -> list[Path]:

@@ -81,7 +81,7 @@ class Encoder:
 
     def warn_if_squeezed(self, panel: Panel) -> None:
         """One long series, or one mistyped time, can leave the others a few grid points each."""
-        lasts = np.flatnonzero(np.diff(panel.series, append=-1))
+        lasts = panel.lasts
         spans, rows = panel.elapsed[lasts], np.median(np.diff(lasts, prepend=-1))
         usual = np.median(spans)
         points = round(usual / self.spacing) + 1
@@ -102,14 +102,18 @@ class Encoder:
         x, ends = self.on_grid(panel)
         return Paths(*self.path(x), ends)
 
+    def scaled(self, panel: Panel) -> np.ndarray:
+        """(rows, channels): standardised, and in the order of training."""
+        return ((self._in_order(panel) - self.mean) / self.scale).clip(-_MAX_VALUE, _MAX_VALUE)
+
     def on_grid(self, panel: Panel) -> tuple[Tensor, Tensor]:
         """Scaled values (series, points, channels) with NaN, and each series' count of points.
 
         A reading goes to the nearest grid point, and readings that share one are averaged.
         """
-        values = ((self._in_order(panel) - self.mean) / self.scale).clip(-_MAX_VALUE, _MAX_VALUE)
+        values = self.scaled(panel)
         place = self.places(panel)
-        ends = place[np.flatnonzero(np.diff(panel.series, append=-1))] + 1
+        ends = place[panel.lasts] + 1
         shape = len(panel), max(self.points, ends.max())
         cells, seen = panel.series * shape[1] + place, ~np.isnan(values)
         firsts = np.flatnonzero(np.diff(cells, prepend=-1))
@@ -127,7 +131,7 @@ class Encoder:
         clock = (count / self.points - 0.5) * 12**0.5
         parts = [clock.expand(len(x), -1)[..., None], x]
         if self.interpolation == "causal":
-            parts[1] = fastsde.causal_fill(x).nan_to_num()
+            parts[1] = fastsde.causal_fill(x)
         if self.intensity:
             parts.append(fastsde.observation_intensity(x) / self.points)
         x, times = torch.cat(parts, -1), count * self.dt

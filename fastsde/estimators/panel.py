@@ -27,6 +27,11 @@ class Panel:
     def __len__(self) -> int:
         return int(self.series[-1]) + 1
 
+    @property
+    def lasts(self) -> np.ndarray:
+        """Each series' last row."""
+        return np.flatnonzero(np.diff(self.series, append=-1))
+
     @staticmethod
     def read(X: Any) -> "Panel":
         """From an array (series, [channels,] time), or anything that `as_frame` takes."""

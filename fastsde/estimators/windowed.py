@@ -26,8 +26,6 @@ _NUMBERS_AT_ONCE = 2**23
 _MANY_SERIES = 20
 # The most windows in an epoch. More data means other windows each time.
 _TRAINING_WINDOWS, _VALIDATION_WINDOWS = 2048, 512
-# In standard deviations. Keeps a wild reading finite in float32.
-_MAX_VALUE = 1e6
 # Keeps an outlier from disturbing the other channels.
 MOST_INPUT = 5
 
@@ -103,9 +101,7 @@ class WindowedSDE(SDEEstimator):
                 f"The times are {panel.clock}, but the training data had {encoder.clock}. "
                 "Give times in the same way."
             )
-        values = (encoder._in_order(panel) - encoder.mean) / encoder.scale
-        time = panel.elapsed / encoder.spacing
-        return Readings(panel.series, time, values.clip(-_MAX_VALUE, _MAX_VALUE))
+        return Readings(panel.series, panel.elapsed / encoder.spacing, encoder.scaled(panel))
 
     def _channel_order(self, frame: pd.DataFrame) -> np.ndarray:
         """Where each column of `frame` stood in training."""

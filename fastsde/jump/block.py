@@ -15,11 +15,11 @@ from fastsde.jump.step import Settings
 from fastsde.jump.update import update
 from fastsde.precision import is_autocasting, working_dtype
 from fastsde.solver import dispatch, problem
+from fastsde.solver.fused import TRANSFORMED, is_transformed
 
 _OPTIONS = (*Settings._fields, "backend", "seed")
 # Of samples, and of elements in each: both are counted in 32 bits.
 _MAX_SIZE = problem.MAX_BATCH
-_TRANSFORMED = "forward-mode differentiation or a torch.func transform is active"
 
 
 class JumpDiffusion(nn.Module):
@@ -91,16 +91,16 @@ class JumpDiffusion(nn.Module):
 
     def _backend(self, h: Tensor) -> str:
         warn = functools.partial(dispatch.warn_once, self)
-        if not _is_transformed():
+        if not is_transformed():
             return backends.choose(self.backend, h.device, warn)
-        dispatch.refuse_if_named(self.backend, _TRANSFORMED)
+        dispatch.refuse_if_named(self.backend, TRANSFORMED)
         if self.backend == "auto":
-            warn(f"not fused: {_TRANSFORMED}. Using the torch backend.")
+            warn(f"not fused: {TRANSFORMED}. Using the torch backend.")
         return "torch"
 
     def _whole(self, settings: Settings, backend: str, h: Tensor) -> whole.WholeSolve:
-        if _is_transformed():
-            raise NotFusableError(_TRANSFORMED)
+        if is_transformed():
+            raise NotFusableError(TRANSFORMED)
         return whole.prepare(self.drift, settings, backend, h, _times(settings, h))
 
     def _seed(self, h: Tensor, draws: bool) -> Tensor | None:
@@ -154,7 +154,7 @@ def override(model: nn.Module, **options: Any) -> Iterator[None]:
 def _call_drift(drift: whole.Drift, t: Tensor, h: Tensor) -> Tensor:
     """A copy of h at each step would cost as much as the update, so a write to it is refused."""
     # These tensors count no writes.
-    if h.is_inference() or _is_transformed():
+    if h.is_inference() or is_transformed():
         return drift(t, h.clone())
     version = h._version
     f = drift(t, h)
@@ -164,11 +164,6 @@ def _call_drift(drift: whole.Drift, t: Tensor, h: Tensor) -> Tensor:
             "Give its first layer inplace=False, or have it work on h.clone()."
         )
     return f
-
-
-def _is_transformed() -> bool:
-    forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return forward_mode or torch._C._are_functorch_transforms_active()
 
 
 def _times(settings: Settings, h: Tensor) -> Tensor:

@@ -22,6 +22,13 @@ from fastsde.solver.serial import one_thread
 # Each stretch is captured anew, which costs as much as several steps taken one by one.
 _MAX_BRANCH_CHANGES = 32
 
+TRANSFORMED = "forward-mode differentiation or a torch.func transform is active"
+
+
+def is_transformed() -> bool:
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return forward_mode or torch._C._are_functorch_transforms_active()
+
 
 class Stretch(NamedTuple):
     grid: Grid
@@ -38,13 +45,8 @@ class Tracing:
         self.dtype = working_dtype(y0.dtype)
         if self.dtype not in (torch.float32, torch.float64):
             raise NotFusableError(f"the state is {y0.dtype}")
-        if (
-            torch.autograd.forward_ad._current_level >= 0
-            or torch._C._are_functorch_transforms_active()
-        ):
-            raise NotFusableError(
-                "forward-mode differentiation or a torch.func transform is active"
-            )
+        if is_transformed():
+            raise NotFusableError(TRANSFORMED)
         if y0.shape[1] > MAX_WIDTH:
             raise NotFusableError(f"the state has more than {MAX_WIDTH:,} channels")
         equation = problem.equation

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import importlib.util
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -15,6 +17,9 @@ NAMES = ("auto", *FUSED, "torch")
 # Device type -> the backends to try, best first. The GPU order is reasoned, not measured: the
 # CUDA engine needs no compilation and spreads a small batch over more multiprocessors.
 AUTO = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+
+Warn = Callable[[str], None]
+T = TypeVar("T")
 
 _import = functools.cache(importlib.import_module)
 
@@ -34,3 +39,27 @@ def is_installed(name: str) -> bool:
     return (
         importlib.util.find_spec("triton" if name == "triton" else f"fastsde._{name}") is not None
     )
+
+
+def first_available(
+    backend: str, device: torch.device, attempt: Callable[[str], T], warn: Warn
+) -> T | None:
+    """attempt(name), for the named backend or the first that `auto` finds able."""
+    if backend == "torch":
+        return None
+    if backend != "auto":
+        return attempt(backend)
+    failures = []
+    for name in AUTO.get(device.type, ()):
+        try:
+            result = attempt(name)
+        except KernelUnavailableError as error:
+            if is_installed(name):
+                failures.append(str(error))
+            continue
+        if failures:
+            warn(f"{'; '.join(failures)}. Using the {name} backend.")
+        return result
+    reason = "; ".join(failures) or f"no fused backend is installed for {device.type} tensors"
+    warn(f"not fused: {reason}. Using the torch backend.")
+    return None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastsde.backends import registry
-from fastsde.solver.launch import Warn, first_available
+from fastsde.backends.registry import Warn, first_available
 
 # A `JumpStep` of csrc/shared/jump.h, which explains the fields.
 _JUMP_STEP = struct.Struct("4P7q7d")

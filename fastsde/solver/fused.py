@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastsde.backends.registry import Warn
 from fastsde.capture import MAX_WIDTH, BranchChanges, Capture
 from fastsde.errors import NotFusableError
 from fastsde.precision import without_autocast, working_dtype
@@ -109,7 +110,7 @@ class Tracing:
             raise ValueError(f"The SDE's functions do not return y0's {y0.shape[1]} channels.")
         return Stretch(grid, *tracer.finish(next_states))
 
-    def solve(self, backend: str, warn: launch.Warn) -> tuple[Tensor, list[Tensor]]:
+    def solve(self, backend: str, warn: Warn) -> tuple[Tensor, list[Tensor]]:
         problem, y0 = self.problem, self.problem.y0
         draws_dropout = any(n.op == "uniform" for s in self.stretches for n in s.program.nodes)
         seed = problem.noise_seed(draws_dropout)

@@ -18,7 +18,7 @@ from torch import nn
 
 from bench.tables import Results, figure, markdown
 from fastsde.jump import ImageClassifier, JumpDiffusion
-from fastsde.jump.step import Settings
+from fastsde.jump.step import JumpSettings
 from fastsde.jump.update import update
 from fastsde.solver.problem import random_seed
 
@@ -91,7 +91,7 @@ def for_the_compiler(h, f, noise, jump):
 
 
 def fused(h, f, noise, jump):
-    settings = Settings(DT, noise, SIGMA, jump, RATE, SCALE).checked()
+    settings = JumpSettings(DT, noise, SIGMA, jump, RATE, SCALE).checked()
     return update(settings, "cpu", h, f, random_seed(h.device), 0)
 
 

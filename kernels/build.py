@@ -27,14 +27,14 @@ _INTERPRETER_LOCK = threading.Lock()
 Run = Callable[[int, Sequence[Any]], None]
 
 
-class Card(NamedTuple):
+class Architecture(NamedTuple):
     capability: int
     # The most that one block may use, in bytes.
     shared_memory: int
 
 
 # Stands in where there is no card.
-A100 = Card(80, 163 << 10)
+A100 = Architecture(80, 163 << 10)
 
 
 class Kernel(NamedTuple):
@@ -47,7 +47,7 @@ def write(program: Program, precision: Precision, shared_memory: int) -> Source:
 
 
 def compile_for(
-    card: Card, program: Program, precision: Precision
+    card: Architecture, program: Program, precision: Precision
 ) -> tuple[Source, CompiledKernel]:
     """Needs no GPU. What the compiler adds to the weights is known only afterwards."""
     for budget in (card.shared_memory, card.shared_memory // 2, 0):
@@ -73,7 +73,7 @@ def compile_for(
     )
 
 
-def compiled(card: Card, program: Program, precision: Precision) -> Kernel:
+def compiled(card: Architecture, program: Program, precision: Precision) -> Kernel:
     """Loaded on the current device, where it must also be run, on torch's current stream."""
     with refusing_failures():
         source, binary = compile_for(card, program, precision)

@@ -10,8 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from fastsde.jump.backends import Coefficients, Launch
-from fastsde.jump.step import JUMP_STREAM
+from fastsde.backends.interface import JUMP_STREAM, JumpCoefficients, JumpStep
 from fastsde.program.symbols import BROWNIAN_STREAM
 
 from . import build, noise
@@ -93,24 +92,24 @@ def jump_step(  # type: ignore[no-untyped-def]  # Triton reads annotations as it
         tl.store(next_state + at, of_state * tl.load(state + at, inside) + change, inside)
 
 
-def run(launch: Launch, interpret: bool) -> None:
-    rows, positions, channels = launch.next.shape
-    width, coefficients = positions * channels, launch.coefficients
+def run(step: JumpStep, interpret: bool) -> None:
+    rows, positions, channels = step.next.shape
+    width, coefficients = positions * channels, step.coefficients
     # Powers of 8, so that few widths need a kernel of their own.
     columns = next(size for size in (1, 8, 64, _TILE) if size >= min(width, _TILE))
     variant = Variant(
-        backward=launch.backward,
+        backward=step.backward,
         diffuses=coefficients.diffuses,
         jumps=coefficients.probability > 0,
-        per_sample=launch.per_sample,
-        has_state=launch.state.numel() > 0,
+        per_sample=step.per_sample,
+        has_state=step.state.numel() > 0,
         channels_last=channels > 1,
         tile_rows=_TILE // columns,
         tile_columns=columns,
     )
     blocks = len(range(0, rows, variant.tile_rows)) * len(range(0, width, columns))
-    state = launch.state if variant.has_state else launch.drift
-    arguments = [state, *launch[1:4], *launch.next.shape, launch.step, *coefficients, *variant]
+    state = step.state if variant.has_state else step.drift
+    arguments = [state, *step[1:4], *step.next.shape, step.step, *coefficients, *variant]
     if interpret:
         _interpreted(jump_step)(blocks, arguments)
     else:
@@ -124,7 +123,7 @@ def compile_for(capability: int, variant: Variant, bits: int) -> CompiledKernel:
         **dict.fromkeys(("state", "drift", "next_state"), f"*fp{bits}"),
         "seed": "*i64",
         **dict.fromkeys(("rows", "positions", "channels", "step"), "i32"),
-        **dict.fromkeys(Coefficients._fields, f"fp{bits}"),
+        **dict.fromkeys(JumpCoefficients._fields, f"fp{bits}"),
         **dict.fromkeys(Variant._fields, "constexpr"),
     }
     return triton.compile(

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fastsde
 from fastsde.errors import KernelUnavailableError, NotFusableError
 from fastsde.jump import JumpDiffusion, override
-from fastsde.jump.step import Settings
+from fastsde.jump.step import JumpSettings
 from fastsde.jump.update import update
 from tests.support import assert_matches, assert_same_solve
 
@@ -60,7 +60,9 @@ def block_and_state(kind, dtype=torch.float64, device="cpu", **options):
 def step_by_step(block, h):
     """With a further axis, which keeps the drift in PyTorch and leaves the noise as it is."""
     twin = JumpDiffusion(lambda t, x: block.drift(t, x[..., 0])[..., None])
-    with override(twin, **{n: getattr(block, n) for n in (*Settings._fields, "backend", "seed")}):
+    with override(
+        twin, **{n: getattr(block, n) for n in (*JumpSettings._fields, "backend", "seed")}
+    ):
         return twin(h[..., None])[..., 0]
 
 
@@ -70,7 +72,7 @@ def on_torch(block, h):
 
 
 def assert_same_update(target, shape, noise, jump, dtype, channels_last=False):
-    settings = Settings(noise=noise, jump=jump, **SIZES).checked()
+    settings = JumpSettings(noise=noise, jump=jump, **SIZES).checked()
     h, f = torch.randn(2, *shape, dtype=dtype).to(target.device)
     h = h.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else h
     inputs = h.requires_grad_(), f.requires_grad_()

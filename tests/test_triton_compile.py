@@ -10,13 +10,13 @@ pytest.importorskip("triton")
 
 from bench.workloads import WORKLOADS
 from fastsde.errors import KernelUnavailableError
-from fastsde.kernels.build import A100, Card
+from fastsde.kernels.build import A100, Architecture
 from fastsde.kernels.generator import Precision
 from fastsde.program.operations import POINTWISE, STRUCTURAL
 from tests import triton_worker as worker
 from tests.triton_worker import H100
 
-CONSUMER = Card(89, 99 << 10)
+CONSUMER = Architecture(89, 99 << 10)
 FLOAT32, FLOAT64, TF32 = Precision(32), Precision(64), Precision(32, "tf32")
 
 
@@ -97,4 +97,4 @@ def test_wide_layers_are_streamed_on_a_small_card(call, precision, width):
 
 def test_a_kernel_that_cannot_fit_is_refused(call):
     with pytest.raises(KernelUnavailableError, match=r"shared memory, but this card has 1,024"):
-        call(worker.compile_model, Card(80, 1024), FLOAT32, 3, 32, 1)
+        call(worker.compile_model, Architecture(80, 1024), FLOAT32, 3, 32, 1)

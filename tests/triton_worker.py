@@ -23,7 +23,7 @@ from fastsde.solver import launch
 from tests import test_parity_operations as parity
 from tests.support import model_with_path, run_program
 
-H100 = build.Card(90, 227 << 10)
+H100 = build.Architecture(90, 227 << 10)
 # Sources of a width, for each way that `regroup` is written.
 REGROUPINGS = {
     "row_sum": (21, (tuple(range(21)),)),

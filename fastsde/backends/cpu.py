@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fastsde._cpu as _cpu
 from fastsde.backends.encoding import encode
-from fastsde.backends.interface import Job, Layout
+from fastsde.backends.interface import Job, JumpStep, Layout
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
 from fastsde.program.plan import Plan
@@ -52,6 +52,14 @@ class CpuBackend:
             # A saved-tensor hook has moved it.
             job = job._replace(memory=job.memory.clone(memory_format=torch.contiguous_format))
         _run(job, job.plan.replay, job.plan.backward, states, trajectory, gradients)
+
+    def prepare_jump(self, device: torch.device) -> None:
+        pass
+
+    def jump(self, step: JumpStep) -> None:
+        for fresh in (step.state, step.drift) if step.backward else (step.next,):
+            _cpu.prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
+        _cpu.jump(step.pack(), instruction_set(), torch.get_num_threads())
 
 
 def for_device(device: torch.device) -> CpuBackend:

@@ -11,7 +11,7 @@ import torch
 
 from fastsde.backends.cuda_blocks import Block, Card, choose_block, rows_to_fill
 from fastsde.backends.cuda_lowering import ARRAY, PACK_BYTES, Slot, round_up
-from fastsde.backends.interface import Layout, step_and_row_strides
+from fastsde.backends.interface import JumpStep, Layout, step_and_row_strides
 from fastsde.backends.segments import Launch, SegmentedBackend
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
@@ -84,6 +84,13 @@ class CudaBackend(SegmentedBackend):
                 device=self.index,
                 stream=stream,
             )
+
+    def prepare_jump(self, device: torch.device) -> None:
+        pass
+
+    def jump(self, step: JumpStep) -> None:
+        with self.current_stream() as stream:
+            self.engine.jump(step.pack(), self.index, stream)
 
     def choose_block(self, program: Program, itemsize: int, checkpoints: bool, rows: int) -> Block:
         return choose_block(program, itemsize, checkpoints, self.card, rows)

@@ -57,7 +57,7 @@ class _Deferred(NamedTuple):
 
 
 class SegmentedBackend(abc.ABC):
-    """A subclass supplies `prepare`, which must leave Layout.tile_rows at 1, and `launch`."""
+    """A subclass supplies `launch` and the rest of `Backend`. It leaves Layout.tile_rows at 1."""
 
     # Larger than the CPU's: every segment costs several launches from Python.
     tape_budget = 256 << 20

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 import triton
 
-from fastsde.backends.interface import Layout, step_and_row_strides
+from fastsde.backends.interface import JumpStep, Layout, step_and_row_strides
 from fastsde.backends.segments import Launch, SegmentedBackend
 from fastsde.errors import KernelUnavailableError
-from fastsde.kernels import build
+from fastsde.kernels import build, jump
 from fastsde.kernels.generator import Precision, Source
 from fastsde.program.graph import Program
 from fastsde.program.plan import Plan, make_plan
@@ -34,6 +34,13 @@ class TritonBackend(SegmentedBackend):
         source, run = _kernel(launch.program, precision, device)
         with contextlib.nullcontext() if device is None else torch.cuda.device(device):
             run(-(-len(state) // source.tiling.rows), _arguments(source, launch))
+
+    def prepare_jump(self, device: torch.device) -> None:
+        if not self.interpret:
+            jump.check_loads(device)
+
+    def jump(self, step: JumpStep) -> None:
+        jump.run(step, self.interpret)
 
 
 def for_device(device: torch.device) -> TritonBackend:
@@ -65,7 +72,7 @@ def source(
     `wanted` and `keep_tape` are `make_plan`'s: by default there is only the forward kernel.
     """
     device = torch.device(device)
-    card = _card(device) if device.type == "cuda" else build.A100
+    card = _architecture(device) if device.type == "cuda" else build.A100
     return "\n\n".join(
         build.write(loop, _precision(dtype, device), card.shared_memory).text
         for loop in SegmentedBackend.kernel_programs(make_plan(program, wanted, keep_tape))
@@ -82,9 +89,9 @@ def _precision(dtype: torch.dtype, device: torch.device) -> Precision:
     return Precision(8 * dtype.itemsize, "tf32" if allowed and dtype == torch.float32 else "ieee")
 
 
-def _card(device: torch.device) -> build.Card:
+def _architecture(device: torch.device) -> build.Architecture:
     card: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the opt-in limit.
-    return build.Card(10 * card.major + card.minor, card.shared_memory_per_block_optin)
+    return build.Architecture(10 * card.major + card.minor, card.shared_memory_per_block_optin)
 
 
 @functools.lru_cache(maxsize=512)
@@ -105,7 +112,7 @@ def _kernel(program: Program, precision: Precision, device: torch.device | None)
     if device is None:
         return build.interpreted(program, precision)
     with torch.cuda.device(device):
-        return build.compiled(_card(device), program, precision)
+        return build.compiled(_architecture(device), program, precision)
 
 
 def _arguments(source: Source, launch: Launch) -> list[Any]:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from fastsde.errors import NotFusableError
-from fastsde.jump import backends, whole
-from fastsde.jump.step import Settings
-from fastsde.jump.update import update
+from fastsde.jump import whole
+from fastsde.jump.step import JumpSettings
+from fastsde.jump.update import choose_backend, update
 from fastsde.precision import is_autocasting, working_dtype
 from fastsde.solver import dispatch, problem
 from fastsde.solver.fused import TRANSFORMED, is_transformed
 
-_OPTIONS = (*Settings._fields, "backend", "seed")
+_OPTIONS = (*JumpSettings._fields, "backend", "seed")
 # Of samples, and of elements in each: both are counted in 32 bits.
 _MAX_SIZE = problem.MAX_BATCH
 
@@ -82,23 +82,23 @@ class JumpDiffusion(nn.Module):
         return f"The {backend} backend runs the whole solve, drift included."
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in Settings._fields)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in JumpSettings._fields)
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> JumpSettings:
         problem.check_backend(self.backend)
         problem.as_seed(self.seed, torch.device("cpu"))
-        return Settings(*(getattr(self, name) for name in Settings._fields)).checked()
+        return JumpSettings(*(getattr(self, name) for name in JumpSettings._fields)).checked()
 
     def _backend(self, h: Tensor) -> str:
         warn = functools.partial(dispatch.warn_once, self)
         if not is_transformed():
-            return backends.choose(self.backend, h.device, warn)
+            return choose_backend(self.backend, h.device, warn)
         dispatch.refuse_if_named(self.backend, TRANSFORMED)
         if self.backend == "auto":
             warn(f"not fused: {TRANSFORMED}. Using the torch backend.")
         return "torch"
 
-    def _whole(self, settings: Settings, backend: str, h: Tensor) -> whole.WholeSolve:
+    def _whole(self, settings: JumpSettings, backend: str, h: Tensor) -> whole.WholeSolve:
         if is_transformed():
             raise NotFusableError(TRANSFORMED)
         return whole.prepare(self.drift, settings, backend, h, _times(settings, h))
@@ -166,7 +166,7 @@ def _call_drift(drift: whole.Drift, t: Tensor, h: Tensor) -> Tensor:
     return f
 
 
-def _times(settings: Settings, h: Tensor) -> Tensor:
+def _times(settings: JumpSettings, h: Tensor) -> Tensor:
     counts = torch.arange(settings.steps, dtype=working_dtype(h.dtype), device=h.device)
     return (counts * settings.dt).to(h.dtype)
 

@@ -5,13 +5,11 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM
+from fastsde.backends.interface import JUMP_STREAM
+from fastsde.program.symbols import BROWNIAN_STREAM
 from fastsde.schemes import euler
 from fastsde.schemes.base import Field, Rows, Step
 from fastsde.solver.grid import MAX_STEPS
-
-# Euler draws no Levy area, and the later streams belong to dropout in a captured drift.
-JUMP_STREAM = LEVY_AREA_STREAM
 
 # Noise -> g / sigma, of the state and the drift.
 DIFFUSIONS: dict[str, Callable[[Rows, Rows], Rows]] = {
@@ -27,7 +25,7 @@ _SLIVER = 1e-3
 _PROBABILITY_LEVELS = 2**23
 
 
-class Settings(NamedTuple):
+class JumpSettings(NamedTuple):
     dt: float
     noise: str | None
     sigma: float
@@ -35,7 +33,7 @@ class Settings(NamedTuple):
     jump_rate: float
     jump_scale: float
 
-    def checked(self) -> "Settings":
+    def checked(self) -> "JumpSettings":
         """The same, with a noise or a jump that has no effect named None."""
         for name, allowed in (("noise", (None, *DIFFUSIONS)), ("jump", (None, *JUMPS))):
             if getattr(self, name) not in allowed:
@@ -48,7 +46,7 @@ class Settings(NamedTuple):
             raise ValueError(f"dt must be at least {1 / MAX_STEPS:g}, not {dt}.")
         jumps = rate > 0 and (scale > 0 or self.jump != "signed")
         noise, jump = self.noise if sigma else None, self.jump if jumps else None
-        result = Settings(min(dt, 1.0), noise, sigma, jump, rate, scale)
+        result = JumpSettings(min(dt, 1.0), noise, sigma, jump, rate, scale)
         probability = _rounded(rate * result.dt)
         if jump and (probability > 1 or (probability == 1 and jump != "signed")):
             raise ValueError(
@@ -71,7 +69,7 @@ class Settings(NamedTuple):
 
 
 def advance(
-    settings: Settings,
+    settings: JumpSettings,
     h: Rows,
     f: Rows,
     dt: Any,

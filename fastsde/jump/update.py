@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastsde.jump import backends
-from fastsde.jump.backends import Coefficients, Launch
-from fastsde.jump.step import Settings, advance
+from fastsde.backends import registry
+from fastsde.backends.interface import JumpCoefficients, JumpStep
+from fastsde.jump.step import JumpSettings, advance
 from fastsde.program import philox
 
 _COMMON = "Tensor seed, str backend, int step, bool per_sample, float[] coefficients"
@@ -28,11 +28,21 @@ class _Rule(NamedTuple):
     backend: str
     step: int
     per_sample: bool
-    coefficients: Coefficients
+    coefficients: JumpCoefficients
+
+
+def choose_backend(backend: str, device: torch.device, warn: registry.Warn) -> str:
+    """The backend that takes single steps on `device`."""
+
+    def attempt(name: str) -> str:
+        registry.load(name, device).prepare_jump(device)
+        return name
+
+    return registry.first_available(backend, device, attempt, warn) or "torch"
 
 
 def update(
-    settings: Settings, backend: str, h: Tensor, f: Tensor, seed: Tensor | None, step: int
+    settings: JumpSettings, backend: str, h: Tensor, f: Tensor, seed: Tensor | None, step: int
 ) -> Tensor:
     """`h` and `f` have the same shape, device and working dtype. No seed means no noise."""
     dt, probability = settings.step_size(step), settings.probability(step)
@@ -58,11 +68,11 @@ def update(
     return result.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else result
 
 
-def _coefficients(settings: Settings, dt: float, probability: float) -> Coefficients:
+def _coefficients(settings: JumpSettings, dt: float, probability: float) -> JumpCoefficients:
     spread = settings.sigma * math.sqrt(dt)
     drops = settings.jump in ("dropout", "depth")
     dt = dt / (1 - probability) if drops else dt
-    return Coefficients(
+    return JumpCoefficients(
         additive=spread * (settings.noise == "additive"),
         multiplicative=spread * (settings.noise == "multiplicative"),
         by_drift=spread * (settings.noise == "dropout"),
@@ -107,16 +117,18 @@ def _allocate(state: Tensor, *rest: Any) -> Tensor:
 
 
 def _allocate_cotangents(cotangent: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    shape = cotangent.shape if Coefficients(*rest[-1]).scales_state else (0,)
+    shape = cotangent.shape if JumpCoefficients(*rest[-1]).scales_state else (0,)
     return cotangent.new_empty(shape), _allocate(cotangent)
 
 
 def _launch(tensors: tuple[Tensor, ...], backward: bool, seed: Tensor, *rule: Any) -> None:
     backend, step, per_sample, coefficients = rule
     state, drift, next_state = (tensor.contiguous() for tensor in tensors)
-    numbers = Coefficients(*coefficients)
-    launch = Launch(state, drift, next_state, seed, backward, step, per_sample, numbers)
-    backends.run(backend, launch)
+    numbers = JumpCoefficients(*coefficients)
+    if next_state.numel():
+        registry.load(backend, next_state.device).jump(
+            JumpStep(state, drift, next_state, seed, backward, step, per_sample, numbers)
+        )
 
 
 def _forward(state: Tensor, drift: Tensor, *rest: Any) -> Tensor:

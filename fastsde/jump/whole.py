@@ -10,7 +10,7 @@ from fastsde.backends import operators, reference
 from fastsde.backends.interface import Schedule
 from fastsde.capture import MAX_WIDTH, BranchChanges, Capture
 from fastsde.errors import KernelUnavailableError, NotFusableError
-from fastsde.jump.step import Settings, advance
+from fastsde.jump.step import JumpSettings, advance
 from fastsde.precision import without_autocast, working_dtype
 from fastsde.program.graph import Program
 from fastsde.program.symbols import Tracer
@@ -42,7 +42,9 @@ class WholeSolve(NamedTuple):
             return operators.solve(self.request, *solve)[1][0]
 
 
-def prepare(drift: Drift, settings: Settings, backend: str, h: Tensor, times: Tensor) -> WholeSolve:
+def prepare(
+    drift: Drift, settings: JumpSettings, backend: str, h: Tensor, times: Tensor
+) -> WholeSolve:
     """Raises NotFusableError, having changed nothing, if the drift must stay with PyTorch."""
     # The engines would unroll a layer over any further axis, which PyTorch does in one product.
     if h.dim() != 2 or not h.numel() or h.shape[1] > MAX_WIDTH:

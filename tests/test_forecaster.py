@@ -49,17 +49,26 @@ def test_sktimes_checks():
     )
 
 
-def test_it_forecasts_new_series_and_its_intervals_cover_them():
+def error_and_coverages(seed, count=2000):
+    """On new series: the error over a linear model's, and what 50% and 90% intervals cover."""
+    rng = np.random.default_rng(seed)
     options = {"hidden_channels": 16, "learning_rate": 0.02, "batch_size": 64, "dropout": 0}
-    forecaster = tiny(**options, max_epochs=8, n_paths=16).fit(logistic(150, 0), fh=1)
-    new = logistic(600, 1).x.unstack()
+    forecaster = tiny(**options, max_epochs=12, n_paths=16, random_state=seed)
+    forecaster.fit(logistic(130, rng), fh=1, validation=logistic(300, rng))
+    new = logistic(count, rng).x.unstack()
     forecaster = forecaster.with_history(new.iloc[:, :-1].stack().to_frame("x"))
-    truth, inputs = new[15].to_numpy(), np.c_[new.iloc[:, -5:-1], np.ones(600)]
-    linear_error = np.linalg.lstsq(inputs, truth)[1][0] / 600
-    assert np.mean((forecaster.predict().x.to_numpy() - truth) ** 2) < linear_error / 4
-    for coverage in (0.5, 0.9):
-        lower, upper = forecaster.predict_interval(coverage=coverage).to_numpy().T
-        assert np.mean((lower < truth) & (truth < upper)) == pytest.approx(coverage, abs=0.07)
+    truth, inputs = new[15].to_numpy(), np.c_[new.iloc[:, -5:-1], np.ones(count)]
+    error = np.sum((forecaster.predict().x.to_numpy() - truth) ** 2)
+    lower, upper = forecaster.predict_interval(coverage=[0.5, 0.9]).to_numpy().reshape(-1, 2, 2).T
+    covered = np.mean((lower < truth) & (truth < upper), 1)
+    return error / np.linalg.lstsq(inputs, truth)[1][0], *covered
+
+
+def test_it_forecasts_new_series_and_its_intervals_cover_them():
+    # One fit calibrates on 512 windows, which leaves its coverage a standard deviation of 0.03.
+    errors, *coverages = np.transpose([error_and_coverages(seed) for seed in range(4)])
+    assert np.median(errors) < 1 / 4
+    np.testing.assert_allclose(np.mean(coverages, 1), [0.5, 0.9], atol=0.07)
 
 
 def test_calibration_finds_each_steps_and_channels_errors():

@@ -172,12 +172,14 @@ class _Writer:
         weight = weight_of(self.program, node)
         self.weights[weight] = None
         pointer, sizes = self.pointer(weight.name), f"{weight.inputs}, {weight.outputs}"
-        width, precision = padded(weight.outputs), f'"{self.precision.products}"'
+        width = padded(weight.outputs)
+        # A vector's product is no `tl.dot`.
+        precision = '"ieee"' if weight.is_vector else f'"{self.precision.products}"'
         if weight not in self.tiling.resident:
             height = streamed_inputs(weight, self.precision.bits // 8)
             return f"streamed_product({x}, {pointer}, {sizes}, {height}, {width}, {precision})"
         block = self.hoist(
-            f"load_weight({pointer}, 0, {sizes}, {padded(weight.inputs)}, {width})",
+            f"load_weight({pointer}, 0, {sizes}, {padded(weight.inputs)}, {width}, {precision})",
             f"{pointer}_block",
         )
         return f"product({x}, {block}, {weight.inputs}, {precision})"

@@ -6,6 +6,19 @@ from .device import DeviceFunction, gather, total
 
 
 @DeviceFunction
+def _rounded(x: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    """Tensor cores ignore the last 13 bits, which would shrink every product by 7e-4."""
+    if precision == "tf32":
+        bits = x.to(tl.int32, bitcast=True)
+        size = bits & 0x7FFFFFFF
+        # A carry must not make a number infinite, nor a NaN lose all the bits that mark it.
+        bits = tl.where(size < 0x7F7FF000, bits + 0x1000, bits)
+        bits = tl.where(size > 0x7F800000, 0x7FC00000, bits)
+        x = (bits & -0x2000).to(tl.float32, bitcast=True)
+    return x
+
+
+@DeviceFunction
 def load_weight(
     weight: tl.tensor,
     first_input: tl.tensor,
@@ -13,11 +26,13 @@ def load_weight(
     outputs: tl.constexpr,
     height: tl.constexpr,
     width: tl.constexpr,
+    precision: tl.constexpr,
 ) -> tl.tensor:
     """A (height, width) block of the weight, with zeros beyond its edges."""
     rows = first_input + tl.arange(0, height)[:, None]
     columns = tl.arange(0, width)[None, :]
-    return tl.load(weight + rows * outputs + columns, (rows < inputs) & (columns < outputs), 0.0)
+    block = tl.load(weight + rows * outputs + columns, (rows < inputs) & (columns < outputs), 0.0)
+    return _rounded(block, precision)
 
 
 @DeviceFunction
@@ -36,7 +51,7 @@ def product(
     elif block.shape[1] == 1:
         result = total(x * tl.reshape(block, (1, block.shape[0])), 1)[:, None]
     else:
-        result = tl.dot(x, block, input_precision=precision, out_dtype=x.dtype)
+        result = tl.dot(_rounded(x, precision), block, input_precision=precision, out_dtype=x.dtype)
     return result
 
 
@@ -51,10 +66,10 @@ def streamed_product(
     precision: tl.constexpr,
 ) -> tl.tensor:
     """For a weight that cannot stay on chip: reads it again, `height` inputs at a time."""
-    x = _without_padding(x, inputs)
+    x = _rounded(_without_padding(x, inputs), precision)
     result = tl.full((x.shape[0], width), 0.0, x.dtype)
     for first in range(0, inputs, height):
         part = gather(x, first + tl.arange(0, height)[None, :])
-        block = load_weight(weight, first, inputs, outputs, height, width)
+        block = load_weight(weight, first, inputs, outputs, height, width, precision)
         result = tl.dot(part, block, result, input_precision=precision, out_dtype=x.dtype)
     return result

@@ -189,6 +189,31 @@ def test_tf32_follows_torchs_setting():
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.fixture
+def tf32(monkeypatch):
+    monkeypatch.setattr(backend, "_precision", lambda dtype, device: Precision(32, "tf32"))
+
+
+@pytest.mark.parametrize("width", [20, 130], ids=["resident", "streamed"])
+def test_tf32_rounds_both_factors_to_nearest(device, tf32, width):
+    x, identity = torch.randn(width, width, device=device), torch.eye(width, device=device)
+    # float16 has as many digits, and breaks ties the other way.
+    x = (x.sign() + x).view(torch.int32).bitwise_or(1).view(torch.float32)
+    nearest = x.half().float()
+    assert torch.equal(final_state(lambda y: linear(y, identity), x[:4]), nearest[:4])
+    assert torch.equal(final_state(lambda y: linear(y, x.T), identity[:4]), nearest[:4])
+
+
+def test_tf32_keeps_nan_infinite_and_finite_numbers_apart(device, tf32):
+    bits = [0x7FFFFFFF, -1, 0x7F800001, 0x7F800000, -0x800000, 0x7F7FFFFF]
+    x = torch.zeros(len(bits), 16, dtype=torch.int32)
+    x[:, 0] = torch.tensor(bits)
+    ones = torch.ones(16, 16, device=device)
+    result = final_state(lambda y: linear(y, ones), x.view(torch.float32).to(device))[:, 0]
+    largest = 2.0**127 * (2 - 2.0**-10)
+    np.testing.assert_equal(result.tolist(), [*[math.nan] * 3, math.inf, -math.inf, largest])
+
+
 def test_source_is_python_with_a_function_for_each_loop():
     program, wanted = worker.model(channels=3, width=8, layers=1)
     for options, names in (

@@ -76,10 +76,13 @@ def _float32_literals(ir):
                 yield struct.unpack(">f", bytes.fromhex(text[2:]))[0] if is_bits else float(text)
 
 
-def test_tf32_reaches_the_tensor_cores(call):
-    reports = call(worker.compile_model, H100, TF32, 3, 64, 1)
+@pytest.mark.parametrize("width", [64, 130], ids=["resident", "streamed"])
+def test_tf32_reaches_the_tensor_cores_rounded(call, width):
+    reports = call(worker.compile_model, H100, TF32, 3, width, 1)
     assert_fits(reports, H100)
-    assert all(re.search(r"mma\S*tf32", report.ptx) for report in reports)
+    for report in reports:
+        assert re.search(r"mma\S*tf32", report.ptx)
+        assert re.search(r"and\.b32[^;]*-8192", report.ptx)
 
 
 def test_a_scheme_of_many_stages_keeps_its_weights_on_chip(call):

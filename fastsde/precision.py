@@ -10,6 +10,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def allows_tf32(device: torch.device) -> bool:
+    # Both of torch's ways to allow it show in this setting.
+    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def is_autocasting(tensor: Tensor) -> bool:
     kind = tensor.device.type
     return kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastsde import GSDE, FallbackWarning
-from fastsde.backends import cuda, registry
+from fastsde.backends import cuda, first_use, registry
 from fastsde.errors import KernelUnavailableError
 from tests.shim import ShimBackend
 from tests.support import model_with_path
@@ -19,6 +19,7 @@ def solve(monkeypatch):
     """CPU tensors treated as a GPU's, with the cpu backend as second choice."""
     monkeypatch.setitem(registry.AUTO, "cpu", ("cuda", "cpu"))
     monkeypatch.setattr(registry, "is_installed", lambda name: True)
+    monkeypatch.setattr(first_use, "require_checked", lambda backend, device: None)
     sde, _, coeffs, times = model_with_path(GSDE, width=40)
     return lambda backend: sde(coeffs, times, backend=backend, seed=1)
 

@@ -52,6 +52,9 @@ def first_available(
     failures = []
     for name in AUTO.get(device.type, ()):
         try:
+            if name != "cpu":
+                # Imported late, since the check runs its solves through this registry.
+                _import("fastsde.backends.first_use").require_checked(name, device)
             result = attempt(name)
         except KernelUnavailableError as error:
             if is_installed(name):

@@ -13,6 +13,7 @@ from fastsde.backends.segments import Launch, SegmentedBackend
 from fastsde.errors import KernelUnavailableError
 from fastsde.kernels import build, jump
 from fastsde.kernels.generator import Precision, Source
+from fastsde.precision import allows_tf32
 from fastsde.program.graph import Program
 from fastsde.program.plan import Plan, make_plan
 
@@ -84,9 +85,8 @@ def _numpy_version() -> tuple[int, ...]:
 
 
 def _precision(dtype: torch.dtype, device: torch.device) -> Precision:
-    # Both of torch's ways to allow TF32 show in this setting.
-    allowed = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return Precision(8 * dtype.itemsize, "tf32" if allowed and dtype == torch.float32 else "ieee")
+    tf32 = dtype == torch.float32 and allows_tf32(device)
+    return Precision(8 * dtype.itemsize, "tf32" if tf32 else "ieee")
 
 
 def _architecture(device: torch.device) -> build.Architecture:

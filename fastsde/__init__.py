@@ -6,17 +6,15 @@ from importlib.metadata import version
 from torchsde import (
     BaseBrownian,
     BaseSDE,
-    BrownianInterval,
     BrownianPath,
-    BrownianTree,
     ReverseBrownian,
     SDEIto,
     SDEStratonovich,
-    brownian_interval_like,
     settings,
     types,
 )
 
+from fastsde.brownian import BrownianInterval, BrownianTree, brownian_interval_like
 from fastsde.errors import FallbackWarning
 from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
 from fastsde.paths import (

@@ -8,7 +8,10 @@ import torch
 from fastsde import cli, doctor
 from fastsde.backends import registry
 from fastsde.backends.cpu import CpuBackend, instruction_set
+from fastsde.precision import allows_tf32
 from tests.shim import ShimBackend
+
+CPU = torch.device("cpu")
 
 
 @pytest.fixture
@@ -30,8 +33,55 @@ def test_it_reports_this_machine():
 
 
 def test_it_checks_the_cuda_backend_where_that_can_run(monkeypatch):
-    ShimBackend().install(monkeypatch)
-    assert doctor.check("cuda", torch.device("cpu"))[0] == "ok"
+    blocks = []
+    ShimBackend(lambda block, *rest: blocks.append(block) or block).install(monkeypatch)
+    for outcome, detail in doctor.examine("cuda", CPU):
+        streams = any(block.resident_bytes < block.lowered.boundaries[-1] for block in blocks)
+        assert (outcome, streams) == ("ok", detail.endswith("streamed weights"))
+        blocks.clear()
+
+
+def test_a_fault_in_recomputed_segments_is_named(monkeypatch):
+    shim = ShimBackend()
+    shim.install(monkeypatch)
+    right = shim.launch
+
+    def without_checkpoints(launch):
+        right(launch)
+        if launch.checkpoints is not None:
+            launch.checkpoints.zero_()
+
+    monkeypatch.setattr(shim, "launch", without_checkpoints)
+    (failure,) = (detail for outcome, detail in doctor.examine("cuda", CPU) if outcome != "ok")
+    assert failure.endswith("recomputed segments")
+
+
+@pytest.mark.parametrize("truncates", [False, True])
+def test_tf32_may_round_but_not_truncate(monkeypatch, truncates):
+    pytest.importorskip("triton")
+    from fastsde.backends import triton
+    from fastsde.kernels import products
+
+    def truncated(x, precision):
+        return (x.to(products.tl.int32, bitcast=True) & -0x2000).to(x.dtype, bitcast=True)
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(triton, "allows_tf32", lambda device: allows_tf32(torch.device("cuda")))
+    if truncates:
+        monkeypatch.setattr(products, "_rounded", truncated)
+    else:
+        error, limit = doctor._tf32_error("triton", CPU)
+        print(error)
+        assert 1e-4 < error < limit / 3
+    bias, limit = doctor._tf32_bias("triton", CPU)
+    print(bias)
+    assert bias > 2 * limit if truncates else bias < limit / 2
+    assert not allows_tf32(torch.device("cuda"))
+
+
+def test_a_gpu_gets_every_check():
+    names = " ".join(doctor._checks(torch.device("cuda")))
+    assert all(word in names for word in ("TF32", "streamed", "recomputed", "captured", "trial 4"))
 
 
 @pytest.mark.parametrize("factor", [1 + 1e-7, math.nan])

@@ -1,6 +1,11 @@
 import datetime
+import errno
 import json
+import os
 import pickle
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +13,9 @@ import pandas as pd
 import pytest
 from sktime.exceptions import NotFittedError
 
+from fastsde import files
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor, load, save
+from fastsde.files import replacing
 
 SAVED = Path(__file__).parent / "saved"
 TINY = {"hidden_channels": 4, "max_epochs": 1, "n_paths": 2, "random_state": 0}
@@ -107,6 +114,64 @@ def test_foreign_and_damaged_files_are_refused(path):
         path.write_bytes(contents)
         with pytest.raises(ValueError, match="model is not a saved fastsde estimator"):
             load(path)
+
+
+def test_no_flipped_bit_in_the_header_of_a_large_array_loads(path):
+    # Larger than one read of zipfile's, so that a shorter array ends before the checksum.
+    save(load(SAVED / "classifier-1.npz"), path, metadata={"large": np.arange(9000.0)})
+    whole = path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        largest = max(archive.infolist(), key=lambda member: member.file_size)
+    start = whole.index(b"\x93NUMPY", largest.header_offset)
+    for place in (start + 8, start + 10, whole.index(b"9000,", start)):
+        for bit in range(8):
+            path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+            with pytest.raises(ValueError, match="damaged"):
+                load(path)
+
+
+def test_the_next_save_removes_a_killed_draft_and_spares_a_live_one(path):
+    script = f"""if True:
+        import runpy, time
+        with runpy.run_path({files.__file__!r})["replacing"]({str(path)!r}) as file:
+            print(flush=True)
+            time.sleep(60)
+    """
+    path.write_bytes(b"old")
+    other = path.with_name("other")
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        with replacing(other):
+            writer.kill()
+    assert len(list(path.parent.glob(".*"))) == 1
+    with replacing(other):
+        pass
+    assert (set(path.parent.iterdir()), path.read_bytes()) == ({path, other}, b"old")
+
+
+def test_a_read_only_file_is_refused_and_a_private_one_stays_private(path):
+    classifier = load(SAVED / "classifier-1.npz")
+    path.write_bytes(b"old")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="model: it is read-only"):
+        save(classifier, path)
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
+    path.chmod(0o600)
+    with replacing(path) as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 == 0o600
+
+
+def test_an_error_of_the_disk_names_the_path_that_was_given(path, monkeypatch):
+    def refuse(draft, *_):
+        raise OSError(errno.EACCES, "Permission denied", str(draft))
+
+    with pytest.raises(OSError, match=r"No space: '.*model'$"), replacing(path):
+        raise OSError(errno.ENOSPC, "No space")
+    # Root may write in any folder, so the refusal is staged.
+    monkeypatch.setattr(Path, "open", refuse)
+    with pytest.raises(PermissionError, match=r"denied: '.*model'$"), replacing(path):
+        pass
+    assert not list(path.parent.iterdir())
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):

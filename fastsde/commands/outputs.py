@@ -37,8 +37,6 @@ def check_places(
     for path in filter(None, (output, plot)):
         if path.exists() and any(each.exists() and each.samefile(path) for each in sources):
             raise ValueError(f"Cannot write {path}: it is one of the inputs. Choose another name.")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise PermissionError(f"Cannot write {path}: it is read-only. Choose another name.")
         try:
             with contextlib.suppress(_TrialOver), replacing(path):
                 raise _TrialOver

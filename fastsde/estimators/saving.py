@@ -7,7 +7,6 @@ import datetime
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,19 +25,6 @@ ESTIMATORS = (
     "NeuralSDEForecaster",
     "NeuralSDEImputer",
     "NeuralSDERegressor",
-)
-# Zip's complaints include RuntimeError (a password) and OSError (a bad offset).
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    OSError,
-    RuntimeError,
-    LookupError,
-    TypeError,
-    ValueError,
-    AttributeError,
-    MemoryError,
 )
 
 
@@ -86,6 +72,9 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") ->
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
                 if "_obj" in arrays:
                     raise _Pickled
+                # NumPy stops where an array's own header says, which may be before the checksum.
+                if damaged := zipfile.ZipFile(file).testzip():
+                    raise zipfile.BadZipFile(f"The checksum of {damaged} is wrong.")
                 header = json.loads(arrays["header"].tobytes())
                 if header["format"] != FORMAT:
                     raise ValueError(f"The format is {header['format']!r}.")
@@ -96,7 +85,7 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") ->
                 f"{path} is one of sktime's pickles. If you trust it, open it with "
                 "sktime.base.load, and save it under a name that ends in .npz."
             ) from None
-        except _DAMAGE as error:
+        except Exception as error:  # zipfile, its codecs and NumPy each have their own kinds
             raise ValueError(
                 f"{path} is not a saved fastsde estimator, or it is cut short or damaged. "
                 "Pass a file written by `fastsde train` or fastsde.estimators.save."

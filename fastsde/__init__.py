@@ -1,5 +1,7 @@
 """Fused kernels for neural SDEs. Only the names in `__all__` are public."""
 
+from fastsde import interrupts  # noqa: F401, I001 (before the slow imports)
+
 import sys
 from importlib.metadata import version
 

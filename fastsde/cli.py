@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import fastsde
-from fastsde import doctor
+from fastsde import doctor, interrupts
 from fastsde.commands.arguments import add_commands
 
 
@@ -27,18 +27,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     summary = "list the backends found here, and check each against plain PyTorch"
     command = commands.add_parser("doctor", help=summary, description=summary)
-    command.set_defaults(run=lambda arguments: doctor.run())
+    command.set_defaults(load=lambda: lambda arguments: doctor.run())
 
     arguments = parser.parse_args(argv)
     try:
-        with warnings.catch_warnings():
+        run = arguments.load()
+        with interrupts.raised(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", str(message))
-            status: int = arguments.run(arguments)
+            status: int = run(arguments) or 0
             sys.stdout.flush()
             return status
     except KeyboardInterrupt:
-        print("fastsde: interrupted.", file=sys.stderr)
-        return 130
+        sys.stderr.write(interrupts.MESSAGE)
+        return interrupts.STATUS
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,6 +3,7 @@ import io
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -206,6 +207,25 @@ def test_an_interrupt_is_quiet_and_keeps_the_old_model(run, monkeypatch):
         monkeypatch.setattr(owner, name, interrupt)
         assert run(f"train data.csv {BRIEF}", 130).err == "fastsde: interrupted.\n"
         assert files() == before
+
+
+@pytest.mark.parametrize("start", [["-m", "fastsde"], [Path(sys.executable).with_name("fastsde")]])
+def test_an_interrupt_during_start_up_is_as_quiet(tmp_path, start):
+    (tmp_path / "torchsde.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
+    (tmp_path / "torch.py").write_text("import torchsde")
+
+    def interrupted(*words):
+        return subprocess.run(
+            [sys.executable, *words],
+            capture_output=True,
+            text=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])},
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+
+    result = interrupted(*start, "doctor")
+    assert (result.returncode, result.stderr) == (130, "fastsde: interrupted.\n")
+    assert interrupted("-c", "import fastsde").stderr.endswith("KeyboardInterrupt\n")
 
 
 def test_without_the_extra():

@@ -124,16 +124,15 @@ def add_commands(commands: Any) -> None:
 
 
 def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
-    def run(arguments: argparse.Namespace) -> int:
+    def load() -> Any:
         if not all(map(find_spec, _EXTRA)):
             raise ImportError("This command needs an extra: pip install '.[estimators]'")
-        importlib.import_module(f"fastsde.commands.{name}").run(arguments)
-        return 0
+        return importlib.import_module(f"fastsde.commands.{name}").run
 
     # An abbreviation that works today would break when an option is added.
     command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     command.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
-    command.set_defaults(run=run)
+    command.set_defaults(load=load)
     return command
 
 

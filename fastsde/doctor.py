@@ -20,7 +20,7 @@ from fastsde.jump import JumpDiffusion
 
 _PACKAGES = ("fastsde", "torch", "triton", "torchsde", "torchcde", "numpy")
 # Between the bias of products whose factors are rounded, and of those whose factors are truncated.
-_TF32_BIAS = 4e-4
+_TF32_BIAS = 3e-4
 
 # (backend, device) -> an error and its limit
 Check = Callable[[str, torch.device], tuple[float, float]]
@@ -102,9 +102,8 @@ def _error_of(
     results: Callable[[str, torch.device, torch.dtype], Pairs], dtype: torch.dtype
 ) -> Check:
     def check(backend: str, device: torch.device) -> tuple[float, float]:
-        return trials.largest_error(results(backend, device, dtype)), trials.tolerance(
-            dtype, device
-        )
+        pairs = results(backend, device, dtype)
+        return trials.largest_error(pairs), trials.tolerance(dtype, device)
 
     return check
 

@@ -71,10 +71,8 @@ def test_tf32_may_round_but_not_truncate(monkeypatch, truncates):
         monkeypatch.setattr(products, "_rounded", truncated)
     else:
         error, limit = doctor._tf32_error("triton", CPU)
-        print(error)
         assert 1e-4 < error < limit / 3
     bias, limit = doctor._tf32_bias("triton", CPU)
-    print(bias)
     assert bias > 2 * limit if truncates else bias < limit / 2
     assert not allows_tf32(torch.device("cuda"))
 

@@ -281,7 +281,7 @@ def test_dropout_is_drawn_in_the_kernel():
     )
     ys = fastsde.sdeint(
         sde,
-        torch.zeros(5000, SIZE).double(),
+        torch.zeros(20_000, SIZE).double(),
         [0.0, 1.0, 2.0],
         method="euler",
         dt=1.0,

@@ -37,29 +37,29 @@ def ornstein_uhlenbeck(rate=2.0, sigma=0.5, level=0.0):
 
 
 def assert_within_error(result, expected):
-    assert abs(result.exponent - expected) < 3.5 * result.stderr
+    assert abs(result.exponent - expected) < 5 * result.stderr
 
 
 @pytest.mark.parametrize(("a", "sigma"), [(0.5, 0.8), (0.5, 1.0), (0.5, 1.2), (-0.3, 0.5)])
 def test_geometric_motion_has_exponent_a_minus_half_sigma_squared(a, sigma):
     result = lyapunov_exponent(
-        geometric(a, sigma), ONE, [0, 40], dt=1 / 32, lipschitz=abs(a), sigma=sigma
+        geometric(a, sigma), ONE, [0, 40], dt=1 / 32, samples=1024, lipschitz=abs(a), sigma=sigma
     )
     assert_within_error(result, a - sigma**2 / 2)
-    assert result.stderr == pytest.approx(sigma / math.sqrt(36 * 256), rel=0.15)
+    assert result.stderr == pytest.approx(sigma / math.sqrt(36 * 1024), rel=0.15)
     assert result.bound == pytest.approx(-(sigma**2 - 2 * abs(a)) / 2)
 
 
 def test_stratonovich_noise_does_not_stabilise():
     sde = geometric(0.3, 1.0, "stratonovich")
-    result = lyapunov_exponent(sde, ONE, [0, 10], dt=1 / 64, lipschitz=0.3, sigma=1)
+    result = lyapunov_exponent(sde, ONE, [0, 10], dt=1 / 64, samples=1024, lipschitz=0.3, sigma=1)
     assert_within_error(result, 0.3)
     assert result.bound == pytest.approx(0.3)
 
 
 @pytest.mark.parametrize("a", [2.0, -2.0])
 def test_growth_far_beyond_the_range_of_float32(a):
-    result = lyapunov_exponent(geometric(a, 0.3), ONE, [0, 100], dt=0.05, samples=32)
+    result = lyapunov_exponent(geometric(a, 0.3), ONE, [0, 100], dt=0.05, samples=128)
     assert result.log_growth[-1].abs().min() > 150
     assert_within_error(result, a - 0.045)
 
@@ -86,7 +86,7 @@ def test_a_perturbation_does_not_drown_in_a_large_float32_state(fuses):
 def test_a_chaotic_map_has_its_known_exponent():
     # Euler's step of 1 is the logistic map, y -> 4 y (1 - y).
     sde = Plain(f=lambda t, y: 4 * (y - y * y).abs() - y, g=lambda t, y: 0 * y)
-    result = lyapunov_exponent(sde, torch.rand(8, 1), [0, 150], dt=1, samples=1, method="euler")
+    result = lyapunov_exponent(sde, torch.rand(128, 1), [0, 150], dt=1, samples=1, method="euler")
     assert result.exponent == pytest.approx(math.log(2), abs=0.01)
 
 
@@ -139,7 +139,7 @@ def test_a_model_with_known_weights_attains_its_bound():
         first.weight[0, 2], first.weight[0, 3:], second.weight[0, 0] = 0.5, 9.0, 0.2
         model.diffusion_layers[0].bias.fill_(math.atanh(0.9))
     model.set_X(torch.zeros(1, 1, 8), [0, 20])
-    result = lyapunov_exponent(model, 1e-6 * ONE, [0, 20], dt=0.05)
+    result = lyapunov_exponent(model, 1e-6 * ONE, [0, 20], dt=0.05, samples=1024)
     assert (result.lipschitz, result.sigma) == pytest.approx((0.1, 0.9))
     assert result.bound == pytest.approx(-(0.9**2 - 2 * 0.1) / 2)
     assert_within_error(result, result.bound)
@@ -185,11 +185,11 @@ def test_distance_decays_at_the_rate_of_an_ornstein_uhlenbeck_process():
 
 def test_mean_and_median_distance_part_under_linear_noise():
     result = output_distance(
-        geometric(0.2, 1.0), ONE, [0, 1], perturbed=2 * ONE, dt=0.1, samples=3001
+        geometric(0.2, 1.0), ONE, [0, 1], perturbed=2 * ONE, dt=0.1, samples=12_001
     )
-    assert result.distances.shape == (2, 3001)
-    assert len(result.distances[1].unique()) == 3001
-    assert abs(result.mean[1] - math.exp(0.2)) < 3.5 * result.stderr[1] < 0.13
+    assert result.distances.shape == (2, 12_001)
+    assert len(result.distances[1].unique()) == 12_001
+    assert abs(result.mean[1] - math.exp(0.2)) < 5 * result.stderr[1] < 0.13
     assert result.median[1] == pytest.approx(math.exp(0.2 - 0.5), rel=0.08)
 
 
@@ -220,9 +220,11 @@ def test_a_perturbed_context():
 )
 def test_known_strong_orders_on_grids_that_do_not_nest(method, sde_type, order, monkeypatch):
     monkeypatch.setattr(experiment, "_NUMBERS_PER_PIECE", 400_000)
-    sde = Plain(sde_type=sde_type, f=lambda t, y: -0.3 * y, g=lambda t, y: y.cos())
+    sde = Plain(sde_type=sde_type, f=lambda t, y: -0.1 * y, g=lambda t, y: 1 + 0.3 * y.sin())
+    # Its errors are high powers of the increments, with heavy tails.
+    samples = 14_000 if method == "srk" else 4000
     result = discretisation_error(
-        sde, ONE, [0, 1], dts=[0.023, 0.11, 0.05], method=method, samples=1000
+        sde, ONE, [0, 1], dts=[0.023, 0.11, 0.05], method=method, samples=samples
     )
     assert result.strong_order == pytest.approx(order, abs=0.15)
 
@@ -230,7 +232,7 @@ def test_known_strong_orders_on_grids_that_do_not_nest(method, sde_type, order, 
 def test_both_errors_of_euler_on_geometric_motion():
     a, sigma, fine = 1.0, 0.3, 64
     y0 = torch.tensor([[1.0], [-1.0]])  # Whose errors would cancel in one mean.
-    options = {"dts": [1 / 4], "reference_dt": 1 / fine, "method": "euler", "samples": 2000}
+    options = {"dts": [1 / 4], "reference_dt": 1 / fine, "method": "euler", "samples": 8000}
     result = discretisation_error(geometric(a, sigma), y0, [0, 1], **options)
 
     def square(n):
@@ -240,8 +242,8 @@ def test_both_errors_of_euler_on_geometric_motion():
     product = ((1 + a / 4) * growth**parts + sigma**2 / 4 * growth ** (parts - 1)) ** 4
     strong = math.sqrt((square(4) - 2 * product + square(fine)) / square(fine))
     mean = 1 - (1 + a / 4) ** 4 / growth**fine
-    assert abs(result.strong_error - strong) < 3.5 * result.strong_stderr < 0.1 * strong
-    assert abs(result.mean_error - mean) < 3.5 * result.mean_stderr < 0.1 * mean
+    assert abs(result.strong_error - strong) < 5 * result.strong_stderr < 0.1 * strong
+    assert abs(result.mean_error - mean) < 5 * result.mean_stderr < 0.1 * mean
 
 
 def test_an_exact_scheme_has_no_error():

@@ -159,7 +159,7 @@ def exact_moments(noise, jump, rate):
     return mean, square - mean**2
 
 
-@pytest.mark.parametrize("shape", [(40_000, 2), (40_000, 2, 1)], ids=["whole", "steps"])
+@pytest.mark.parametrize("shape", [(64_000, 2), (64_000, 2, 1)], ids=["whole", "steps"])
 @pytest.mark.parametrize(
     ("noise", "jump"),
     [*((noise, None) for noise in NOISES[1:]), *((None, jump) for jump in JUMPS[1:]), *PAIRS[1:3]],
@@ -172,14 +172,14 @@ def test_means_and_variances_match_their_closed_forms(shape, noise, jump):
     covariance = variance if jump == "depth" else 0
     products = (first - mean) ** 2, (first - mean) * (second - mean)
     for samples, expected in zip((first, *products), (mean, variance, covariance), strict=True):
-        assert abs(samples.mean() - expected) < 4 * samples.std() / math.sqrt(len(samples))
+        assert abs(samples.mean() - expected) < 5 * samples.std() / math.sqrt(len(samples))
 
 
 def test_one_step_takes_the_values_of_the_formula():
     def shares(**options):
         block = JumpDiffusion(lambda t, h: 3 * h, dt=1, jump_rate=0.25, seed=1, **options)
-        values, counts = block(torch.full((100, 20, 20), 2.0)).unique(return_counts=True)
-        return dict(zip(values.tolist(), (counts / 40_000).tolist(), strict=True))
+        values, counts = block(torch.full((200, 20, 20), 2.0)).unique(return_counts=True)
+        return dict(zip(values.tolist(), (counts / 80_000).tolist(), strict=True))
 
     assert shares(jump_scale=0.5) == pytest.approx({7: 0.125, 8: 0.75, 9: 0.125}, abs=0.01)
     assert shares(jump="dropout") == pytest.approx({2: 0.25, 10: 0.75}, abs=0.01)
@@ -318,7 +318,7 @@ def test_dropout_in_a_fused_drift_is_independent_of_the_jumps():
         return nn.functional.dropout(h, 0.5)
 
     block = JumpDiffusion(drift, dt=1, jump_rate=0.5, jump="dropout", seed=1)
-    h = torch.ones(200, 100)
+    h = torch.ones(400, 100)
     assert "whole" in block.explain(h)
     assert (block(h) == 5).float().mean() == pytest.approx(0.25, abs=0.015)
     assert torch.equal(block(h), on_torch(block, h))

@@ -104,7 +104,9 @@ def stripes(count):
 
 
 def test_the_example_learns_from_any_dataset():
-    assert example.main(stripes(256), stripes(100), epochs=4, downsampling="light", **TINY) > 0.95
+    # At width 6, some initial weights never learn.
+    options = TINY | {"width": 16, "epochs": 6, "downsampling": "light"}
+    assert example.main(stripes(256), stripes(100), **options) > 0.95
 
 
 def test_the_experiment_resumes(tmp_path, monkeypatch):
@@ -123,7 +125,7 @@ def test_the_experiment_resumes(tmp_path, monkeypatch):
 @pytest.mark.parametrize("peer", [benchmark.in_pytorch, benchmark.for_the_compiler])
 @pytest.mark.parametrize(("noise", "jump"), dict.fromkeys(benchmark.UPDATES.values()))
 def test_the_benchmark_s_peers_make_the_same_update(peer, noise, jump):
-    h, f = torch.full((40_000, 1, 1, 1), 2.0), torch.full((40_000, 1, 1, 1), 3.0)
+    h, f = torch.full((200_000, 1, 1, 1), 2.0), torch.full((200_000, 1, 1, 1), 3.0)
     theirs, ours = (step(h, f, noise, jump) for step in (peer, benchmark.fused))
     assert abs(theirs.mean() - ours.mean()) < 0.01
     assert theirs.std().item() == pytest.approx(ours.std().item(), rel=0.04)

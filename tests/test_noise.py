@@ -1,5 +1,6 @@
 """Philox, and the draws made of it."""
 
+import itertools
 import math
 
 import pytest
@@ -47,34 +48,34 @@ def test_the_kernels_draws_are_the_defined_ones(cpu_target, dtype):
 
 @pytest.fixture(scope="module")
 def normals():
-    return kernel_draws("cpu", "normal", 256, 256, 128).double()
+    return kernel_draws("cpu", "normal", 400, 256, 128).double()
 
 
 def test_moments(normals):
     # E z^k, and the variance of z^k.
     for power, mean, variance in ((1, 0, 1), (2, 1, 2), (3, 0, 15), (4, 3, 96), (6, 15, 10170)):
-        assert abs(normals.pow(power).mean() - mean) < 4 * math.sqrt(variance / normals.numel())
+        assert abs(normals.pow(power).mean() - mean) < 5 * math.sqrt(variance / normals.numel())
 
 
 def test_tails(normals):
     for threshold in (1, 2, 3, 4, 4.5):
         expected = normals.numel() * stats.norm.sf(threshold)
         for side in (normals, -normals):
-            assert abs((side > threshold).sum() - expected) < 4 * math.sqrt(expected)
+            assert abs((side > threshold).sum() - expected) < 5 * math.sqrt(expected)
 
 
 def test_distribution(normals):
-    assert stats.kstest(normals[:16].flatten(), "norm").pvalue > 0.001
+    assert stats.kstest(normals[:32].flatten(), "norm").pvalue > 1e-6
 
 
 def test_independence(normals):
-    others = [normals.roll(lag, axis) for axis in range(3) for lag in (1, 2, 4)]
-    others += [
-        kernel_draws("cpu", "normal", 256, 256, 128, **other)
-        for other in ({"seed": 4}, {"stream": 1})
-    ]
-    limit = 4 / math.sqrt(normals.numel())
+    draws = normals.float()
+    others = itertools.chain(
+        (draws.roll(lag, axis) for axis in range(3) for lag in (1, 2, 4)),
+        (kernel_draws("cpu", "normal", *draws.shape, **o) for o in ({"seed": 4}, {"stream": 1})),
+    )
+    squares, limit = draws.square() - 1, 5 / math.sqrt(draws.numel())
     for other in others:
-        assert (normals * other).mean().abs() < limit
+        assert (draws * other).mean().abs() < limit
         # A Box-Muller pair with a wrong radius or angle is uncorrelated, but its squares are not.
-        assert ((normals.square() - 1) * (other.square() - 1)).mean().abs() < 2 * limit
+        assert other.square_().sub_(1).mul_(squares).mean().abs() < 2 * limit

@@ -169,7 +169,9 @@ def own_brownian_endpoint(seed, steps, rows):
     ],
 )
 def test_strong_order_with_the_kernels_noise(method, sde_type, options, order):
-    y0, counts, errors = torch.full((2000, 1), 0.3).double(), [32, 64, 128, 256], []
+    # At these steps srk is still 0.075 short of its order, which leaves less room for noise.
+    rows = 6000 if method == "srk" else 2000
+    y0, counts, errors = torch.full((rows, 1), 0.3).double(), [32, 64, 128, 256], []
     for steps in counts:
         ys = fastsde.sdeint(
             Arctangent(sde_type),
@@ -192,7 +194,7 @@ def test_strong_order_with_the_kernels_noise(method, sde_type, options, order):
 def test_the_levy_area_has_the_law_of_brownian_motions():
     """srk is exact here, so one step gives (W(1), the integral of W), whose covariance is known."""
     ys = fastsde.sdeint(
-        Integrator(), torch.zeros(200_000, 2).double(), [0, 1], dt=1.0, backend="cpu"
+        Integrator(), torch.zeros(400_000, 2).double(), [0, 1], dt=1.0, backend="cpu"
     )
     expected = torch.tensor([[1, 1 / 2], [1 / 2, 1 / 3]]).double()
     torch.testing.assert_close(ys[-1].T.cov(), expected, rtol=0.015, atol=0)

@@ -127,6 +127,16 @@ def test_the_law_of_levy_areas(area, earlier):
         assert_mean(((A - explained).square() - h**2 / 20 - h / 5 * squares) * squares, 0)
 
 
+def test_tensors_give_the_path_that_arrays_do():
+    """Off the CPU, the same formulas run on tensors."""
+    bm = ours(area="foster")
+    brownian.kernel_seed(bm, grid(300))
+    other = copy.deepcopy(bm)
+    other._path._on_numpy = False
+    for ends in ((0.001, 0.9), (0.5001, 0.5002)):
+        assert_close(other(*ends, True, True), bm(*ends, True, True))
+
+
 def test_areas_of_steps_join_by_chens_relation():
     bm = ours(area="foster")
     (W1, A1), (W2, A2), (_, A) = (bm(*t, return_A=True) for t in ((0, 0.3), (0.3, 1), (0, 1)))

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fastsde.backends import operators, registry
 from fastsde.backends.interface import Schedule
-from fastsde.errors import KernelUnavailableError
 from fastsde.program import philox
 from fastsde.program.graph import Graph, Program
 
@@ -40,13 +39,15 @@ def normals(
     if steps and batch and width and not torch._C._are_functorch_transforms_active():
         # A kernel whose state is just the draw: Philox in PyTorch operations is far slower.
         states = [torch.zeros(batch, width, dtype=dtype, device=device)]
-        for name in registry.AUTO.get(device.type, ()):
-            try:
-                request = operators.make_request(
-                    name, _drawing(width, stream), states, [], len(steps)
-                )
-            except KernelUnavailableError:
-                continue
+        request = registry.first_available(
+            "auto",
+            device,
+            lambda name: operators.make_request(
+                name, _drawing(width, stream), states, [], len(steps)
+            ),
+            warn=lambda message: None,  # The draws are the same without a kernel.
+        )
+        if request is not None:
             weights = torch.arange(2, dtype=dtype, device=device).expand(len(steps), 2)
             starts = torch.arange(len(steps) + 1, device=device)
             schedule = Schedule(starts, weights, seed, steps.start)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchsde.settings import LEVY_AREA_APPROXIMATIONS
 
 from fastsde.brownian import span, tree
-from fastsde.brownian.path import Path, time_integral
+from fastsde.brownian.path import Path
 
 Scalar = float | Tensor
 
@@ -134,8 +134,7 @@ class BrownianInterval(_StandsForItsBase, torchsde.BrownianInterval):
         ta, tb = span.within(self, ta, tb)
         if ta == tb:
             return tuple(self._zeros(self._size) for _ in range(1 + needs_U))
-        piece = self._path.piece(self._on_path(ta), self._on_path(tb))
-        return (piece.W.clone(), time_integral(piece)) if needs_U else (piece.W.clone(),)
+        return self._path.increment(self._on_path(ta), self._on_path(tb), needs_U)
 
     def _area(self, ta: float, tb: float) -> Tensor | None:
         if self._path is None or not self._have_A:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fastsde.brownian.draws import normals
+from fastsde.brownian.pieces import Piece, bridge, join, own_area, wedge
 from fastsde.brownian.recent import Recent
 from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM
 
@@ -24,17 +25,9 @@ from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM
 _BRIDGE_W, _BRIDGE_H, _CELL_AREA, _PART_AREA = range(1 << 30, (1 << 30) + 4)
 # Cells before the first have negative numbers, and count back from the largest step.
 _STEPS = 1 << 31
-_NUMBERS_PER_DRAW = 1 << 15
+_NUMBERS_PER_DRAW = 1 << 16
 _MOST_STEPS_PER_DRAW = 128
 _KEPT_DRAWS = 8
-
-
-class Piece(NamedTuple):
-    """The increment over some time, and its space-time Levy area if the path has areas."""
-
-    W: Tensor
-    H: Any
-    length: float
 
 
 class Part(NamedTuple):
@@ -62,6 +55,8 @@ class Path:
         self.seed = (seed + 2**63) % 2**64 - 2**63
         self.size, self.dtype, self.device = size, dtype, device
         self._levy_area, self._has_H = levy_area, levy_area != "none"
+        # On small arrays, a NumPy operation costs a quarter of PyTorch's.
+        self._on_numpy = device.type == "cpu" and size != ()
         self._edges = array("d")
         # Where cell 0 starts in `_edges`.
         self._origin = 0
@@ -101,23 +96,29 @@ class Path:
         H *= self._tensor(np.sqrt(lengths / 12))
         return [W, H.add_(W, alpha=0.5).mul_(self._tensor(lengths))]
 
-    def piece(self, ta: float, tb: float) -> Piece:
-        """For ta < tb. Its tensors may be the cache's own."""
+    def increment(self, ta: float, tb: float, needs_U: bool) -> tuple[Tensor, ...]:
+        """(W,) or (W, U) for ta < tb, in memory of their own."""
         before, cells, after = self._cover(ta, tb)
         pieces = [*map(self._value, before)]
         if cells:
             pieces += [self._block(*block) for block in _aligned_blocks(cells)]
         pieces += map(self._value, after)
-        return functools.reduce(_join, pieces)
+        W, H, length = functools.reduce(join, pieces)
+        results = (1.0 * W, (H + 0.5 * W) * length) if needs_U else (1.0 * W,)
+        return (*map(torch.from_numpy, results),) if self._on_numpy else results
 
     def area(self, ta: float, tb: float) -> Tensor:
         """The Levy area: approximated on each part, and joined by Chen's relation."""
         before, cells, after = self._cover(ta, tb)
-        W, A = (self._tensor(np.zeros(size)) for size in (self.size, (*self.size, self.size[-1])))
+        size = (*self.size, self.size[-1])
+        total, A = self._tensor(np.zeros(self.size)), self._tensor(np.zeros(size))
         for part in (*before, *map(self._cell, cells), *after):
-            piece = self._value(part)
-            A = A + self._own_area(part, piece) + 0.5 * _wedge(W, piece.W)
-            W = W + piece.W
+            W, H, length = self._value(part)
+            piece = Piece(torch.as_tensor(W), torch.as_tensor(H), length)
+            stream = _PART_AREA if part.depth else _CELL_AREA
+            noise = self._normals(stream, range(part.number, part.number + 1), size)[0]
+            A = A + own_area(piece, noise, self._levy_area) + 0.5 * wedge(total, piece.W)
+            total = total + piece.W
         return A
 
     def outline(self) -> Iterator[Part]:
@@ -196,7 +197,7 @@ class Path:
             left, right = self._sides[part]
             first = self._normal(_BRIDGE_W, side.number // 2)
             second = self._normal(_BRIDGE_H, side.number // 2) if self._has_H else None
-            pieces = _bridge(piece, left.end - left.start, right.end - right.start, first, second)
+            pieces = bridge(piece, left.end - left.start, right.end - right.start, first, second)
             self._pieces.put(left, pieces[0])
             self._pieces.put(right, pieces[1])
             part, piece = side, pieces[side.number % 2]
@@ -213,43 +214,36 @@ class Path:
             piece = self._sum(first, count)
         else:
             half = count // 2
-            piece = _join(self._block(first, half), self._block(first + half, half))
+            piece = join(self._block(first, half), self._block(first + half, half))
         if count >= self._steps_per_draw:
             self._pieces.put((first, count), piece)
         return piece
 
     def _sum(self, first: int, count: int) -> Piece:
-        W, *U = self.table(first, count, self._has_H)
         at = first + self._origin
         start, end = self._edges[at], self._edges[at + count]
-        if not U:
-            return Piece(W.sum(0), None, end - start)
-        ends = np.reshape(self._edges[at + 1 : at + count + 1], (-1, *[1] * len(self.size)))
-        lead = self._tensor((end - ends) / (end - start) - 0.5)
-        return Piece(W.sum(0), (U[0] / (end - start) + W * lead).sum(0), end - start)
+        with torch._C._DisableFuncTorch():
+            W, *U = self.table(first, count, self._has_H)
+            H = None
+            if U:
+                ends = np.reshape(self._edges[at + 1 : at + count + 1], (-1, *[1] * len(self.size)))
+                lead = self._tensor((end - ends) / (end - start) - 0.5)
+                H = self._array((U[0] / (end - start) + W * lead).sum(0))
+            return Piece(self._array(W.sum(0)), H, end - start)
 
-    def _own_area(self, part: Part, piece: Piece) -> Tensor:
-        W, H, length = piece
-        width = self.size[-1]
-        stream = _PART_AREA if part.depth else _CELL_AREA
-        steps = range(part.number, part.number + 1)
-        noise = self._normals(stream, steps, (*self.size, width))[0].triu(1)
-        # What W and H leave open has variance length^2 / 12; Foster's is that given H.
-        if self._levy_area == "foster":
-            squares = H.square()
-            noise *= (length / 5 * (length / 4 + squares[..., None] + squares[..., None, :])).sqrt()
-        else:
-            noise *= length / math.sqrt(12)
-        return _wedge(H, W) + (noise - noise.mT)
-
-    def _normal(self, stream: int, step: int) -> Tensor:
+    def _normal(self, stream: int, step: int) -> Any:
         first = step - step % self._steps_per_draw
         draws = self._draws.get((stream, first))
         if draws is None:
-            steps = range(first, first + self._steps_per_draw)
-            draws = self._normals(stream, steps, self.size).unbind()
+            # Under torch.func's transforms a new tensor is a wrapper, which must not be kept.
+            with torch._C._DisableFuncTorch():
+                steps = range(first, first + self._steps_per_draw)
+                draws = self._array(self._normals(stream, steps, self.size))
             self._draws.put((stream, first), draws)
         return draws[step - first]
+
+    def _array(self, tensor: Tensor) -> Any:
+        return tensor.numpy() if self._on_numpy else tensor
 
     def _normals(self, stream: int, steps: range, size: tuple[int, ...]) -> Tensor:
         first = steps.start % _STEPS
@@ -262,11 +256,6 @@ class Path:
         return torch.from_numpy(values).to(self.device, self.dtype)
 
 
-def time_integral(piece: Piece) -> Tensor:
-    """U, the integral of W(t) - W(start) over the piece."""
-    return torch.add(piece.H, piece.W, alpha=0.5).mul_(piece.length)
-
-
 def _aligned_blocks(cells: range) -> Iterator[tuple[int, int]]:
     """(first, count), each count a power of two that divides its first."""
     first = cells.start
@@ -276,37 +265,3 @@ def _aligned_blocks(cells: range) -> Iterator[tuple[int, int]]:
             count = min(count, first & -first)
         yield first, count
         first += count
-
-
-def _join(left: Piece, right: Piece) -> Piece:
-    length = left.length + right.length
-    if left.H is None:
-        return Piece(left.W + right.W, None, length)
-    a, b = left.length / length, right.length / length
-    H = (left.H * a).add_(right.H, alpha=b).add_(left.W, alpha=b / 2).sub_(right.W, alpha=a / 2)
-    return Piece(left.W + right.W, H, length)
-
-
-def _bridge(
-    whole: Piece, left: float, right: float, first: Tensor, second: Tensor | None
-) -> tuple[Piece, Piece]:
-    """The two sides of a piece, drawn from their law given its W and H."""
-    W, H, length = whole
-    a, b = left / length, right / length
-    if second is None:
-        bulge = first * math.sqrt(length * a * b)
-        left_H = right_H = None
-    else:
-        cubes = a**3 + b**3
-        scale = 0.5 * math.sqrt(length * a * b / cubes)
-        bulge = (first * (2 * scale * cubes)).add_(H, alpha=6 * a * b)
-        shared = torch.sub(H, first, alpha=scale)
-        left_H = (shared * a**2).add_(second, alpha=scale * b / math.sqrt(3))
-        right_H = (shared * b**2).sub_(second, alpha=scale * a / math.sqrt(3))
-    left_W = torch.add(bulge, W, alpha=a)
-    return Piece(left_W, left_H, left), Piece(bulge.neg_().add_(W, alpha=b), right_H, right)
-
-
-def _wedge(x: Tensor, y: Tensor) -> Tensor:
-    outer = x[..., None] * y[..., None, :]
-    return outer - outer.mT

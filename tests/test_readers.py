@@ -1,4 +1,6 @@
+import gzip
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,16 @@ series,time,pulse,heat,label
 7,1,5.75,,Down
 """
 VALUES = [[1200.5, -0.25], [NAN, 1.5], [3, 4], [5.75, NAN]]
+READINGS = """\
+series,time,variable,value,label
+7,1,pulse,5.75,Down
+007,0,pulse,1200.5,Up
+007,0,heat,-0.25,Up
+007,2,heat,1.5,Up
+007,2,pulse,NA,Up
+7,0,pulse,3,Down
+7,0,heat,4,Down
+"""
 TS = """\
 # A comment
 @problemName Sample
@@ -92,7 +104,10 @@ SAVED = {
     "spaces": CSV.replace(",", " , "),
     "NA spellings": CSV.replace(",,1", ",#N/A,1").replace(",,D", ",null,D"),
     "trailing separator": CSV.replace("\n", ",\n"),
-    "row numbers": "," + HEADER + "".join(f"{n},{row}" for n, row in enumerate(ROWS)),
+    "quoted": "".join('"' + row.strip().replace(",", '","') + '"\n' for row in [HEADER, *ROWS]),
+    "spaces before quotes": CSV.replace(",Up", ', "Up"'),
+    "no last line end": CSV.strip(),
+    "a row for each reading": READINGS,
     "label given once": CSV.replace("1.5,Up", "1.5,"),
     "typography": CSV.replace("-0.25", "\u22122.5E-1").replace(",3,", ",\uff13,"),
     "times with points": CSV.replace(",0,", ",0.0,"),
@@ -125,6 +140,15 @@ CURED = [
         {"na_values": ["#REF!"]},
     ),
     (CSV.replace(",,1", ",inf,1"), "'inf' is not a finite", {"na_values": ["inf"]}),
+    (READINGS + "7,1,pulse,9,\n", "lines 2 and 9.*of 'pulse'", {"repeated_times": "first"}),
+    (READINGS + "7,1,mood,fine,\n", "line 9, variable 'mood'", {"ignore": ["mood"]}),
+    (READINGS.replace("1,pulse", "1,Pulse"), "variables 'pulse'.*'Pulse'", {"spellings": "merge"}),
+    (READINGS.replace("variable", "what"), "--variable-column", {"variable_column": "what"}),
+    (
+        READINGS.replace("pulse", "11").replace("heat", "12"),
+        "twice.*--variable-column",
+        {"variable_column": "variable"},
+    ),
     (CSV + "7,1,9,,Down\n", "time 1 twice, on lines 5 and 6", {"repeated_times": "first"}),
     (CSV.replace("25,Up", "25,Down"), "'Down' on line 2, but 'Up'", {"changing_labels": "last"}),
     (CSV.replace("1.5,Up", "1.5,up"), "'Up' .line 2. and 'up' .line 3.", {"spellings": "merge"}),
@@ -160,6 +184,17 @@ REFUSED = [
     (".csv", with_times("2024-01-01 10:00Z", "2024-01-01 11:00"), "line 3.*no time zone"),
     (".csv", semicolons("1", "1e999"), "line 3.*not a finite number"),
     (".csv", semicolons("1", "1-2"), "line 3.*not a finite number"),
+    (".csv", CSV.replace(",,Down\n", ',,"Down\n'), "line 5 opens a quotation"),
+    (".csv", semicolons("True", "False", "2"), "line 2.*'True' is not a finite"),
+    (".csv", semicolons("5m", "6m"), "holds no numbers"),
+    (".csv", semicolons("1 h", "2 h", "1,5 h"), "line 4.*no duration"),
+    (".csv", semicolons("1:00:10", "59:30"), "line 3.*hours or minutes"),
+    (".csv", with_times("23:00:00", "01:00:00"), "line 3 goes back.*midnight"),
+    (".csv", READINGS.replace("1,pulse", "1,"), "line 2 does not say what its value is of"),
+    (".gz", CSV, "cannot be unpacked"),
+    (".gz", gzip.compress(CSV.encode())[:-9], "cannot be unpacked"),
+    (".parquet", CSV, "not a Parquet file"),
+    (".arff", FLAT.replace("1.5,?,01", "1.5,?,01,{2}"), "line 6 ends in a weight"),
     (".arff", FLAT.replace("b'}", "b}"), "unclosed quote"),
     (".xlsx", b"PK", "save it as CSV"),
     (".ts", TS.replace("@classLabel", "@clasLabel"), "line 9.*Did you mean @classLabel"),
@@ -202,6 +237,7 @@ def test_a_fault_is_one_line_with_the_file_and_the_cause(load, suffix, contents,
         (".TS", "\ufeff" + TS.replace("\n", "\r\n")),
         (".ts", TS.replace("@missing ", "@missing\t").replace("?", "NA") + "# The end\n"),
         (".arff", RELATIONAL),
+        (".arff", RELATIONAL.replace("',Up", "'\tUp % it's 5%").replace("3,5.75", "3 5.75")),
     ],
 )
 def test_archive_formats_with_several_channels(load, suffix, contents):
@@ -215,16 +251,203 @@ def test_archive_formats_with_several_channels(load, suffix, contents):
 @pytest.mark.parametrize(
     ("suffix", "contents"),
     [
-        (".arff", FLAT),
-        (".tsv", "01\t1.500\tNaN\na, b\t3\t4\n"),
-        (".tsv", "01;1,5;;\na, b;3;4;\n"),
-        (".tsv", "id\tt\tx\tlabel\n0\t0\t1.5\t01\n0\t1\t\t01\n1\t0\t3\ta, b\n1\t1\t4\ta, b\n"),
+        (".arff", FLAT.replace("1.5,?", "?,1.5")),
+        (".tsv", "01\tNaN\t1.500\na, b\t3\t4\n"),
+        (".tsv", "01;;1,5;\na, b;3;4;\n"),
+        (".tsv", "id\tt\tx\tlabel\n0\t0\t\t01\n0\t1\t1.5\t01\n1\t0\t3\ta, b\n1\t1\t4\ta, b\n"),
     ],
 )
 def test_formats_with_one_channel(load, suffix, contents):
     X, y = load(contents, suffix)
-    np.testing.assert_array_equal(X, [[1.5], [NAN], [3], [4]])
+    np.testing.assert_array_equal(X, [[NAN], [1.5], [3], [4]])
     assert y.tolist() == ["01", "a, b"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "label"),
+    [
+        ('{"x, y",z}', '1,2,"x, y"', "x, y"),
+        (r"{'it\'s',z}", r"1,2,'it\'s'", "it's"),
+        (r"{'a\\b}', z} % {old}", r"'1', 2 ,'a\\b}'% note", r"a\b}"),
+        ("{x\tz}", "1\t2\tx", "x"),
+        ("{'x y' z}", "1, 2 'x y' % one, two", "x y"),
+        ("{x,z}", "1,2,x% note", "x"),
+        ("string", "1,2,x % note", "x"),
+        ("string", "1,2,'5 % off'", "5 % off"),
+        ("{5%,z}", "1,2,5%", "5%"),
+        ("{5 %,z}", "1,2,5 %", "5 %"),
+        ("{very low,z}", "1,2,very low", "very low"),
+    ],
+)
+def test_labels_and_comments_in_an_arff_file(load, kind, row, label):
+    header = f"@relation r\n@attribute 'a\\'s' real % first\n@attribute b real\n@attribute c {kind}"
+    X, y = load(f"{header}\n@data% rows\n{row}\n3,4,z\n", ".arff")
+    assert (X["dim_0"].tolist(), y.tolist()) == ([1, 2, 3, 4], [label, "z"])
+
+
+@pytest.mark.parametrize("labels", [None, np.array(["a", "b", "a", "b"])])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_files_from_sktimes_writer(tmp_path, labels, channels):
+    X = np.arange(12.0 * channels).reshape(4, channels, 3)
+    datasets.write_panel_to_tsfile(X, str(tmp_path), target=labels)
+    found, y = read(next(tmp_path.rglob("*.ts")), require_labels=False)
+    np.testing.assert_array_equal(found, X.transpose(0, 2, 1).reshape(12, channels))
+    np.testing.assert_array_equal(y, labels)
+
+
+def test_padding_ends_a_series(load):
+    def lengths(rows, suffix):
+        if suffix == ".tsv":
+            contents = "".join("a\t" + row.replace(",", "\t") + "\n" for row in rows)
+        elif suffix == ".ts":
+            contents = "@classLabel true a\n@data\n" + "".join(f"{row}:a\n" for row in rows)
+        else:
+            contents = "@attribute v real\n" * 4 + "@attribute c {a}\n@data\n"
+            contents += "".join(f"{row},a\n" for row in rows)
+        return load(contents, suffix)[0].groupby(level=0).size().tolist()
+
+    padded, gappy = ["1,2,NaN,NaN", "1,2,3,?", "1,2,3,4"], ["1,?,3,?", "1,2,?,?", "?,?,?,?"]
+    for suffix in (".tsv", ".ts", ".arff"):
+        assert lengths(padded, suffix) == [2, 3, 4]
+        assert lengths(gappy, suffix) == ([3, 2, 4] if suffix == ".tsv" else [4, 4, 4])
+
+
+def numbered(name, numbers):
+    rows = [f"{number},{row}" for number, row in zip(numbers, ROWS, strict=True)]
+    return "".join([name, HEADER, *rows])
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        numbered(",", range(4)),
+        numbered('"",', ['"1"', '"2"', '"3"', '"4"']),
+        numbered(",", [0, 1, 0, 1]),
+        numbered("", [1, 2, 3, 4]),
+        numbered("Unnamed: 0,", [9, 3, 40, 5]),
+        numbered(",Unnamed: 0,", ["0,0", "1,1", "2,2", "3,3"]),
+        *(numbered(f"{name},", [1, 2, 3, 4]) for name in ("index", "X", "...1", "rownames")),
+    ],
+)
+def test_row_numbers_are_left_out_with_a_note(load, contents):
+    with pytest.warns(UserWarning, match="only numbers the rows"):
+        X, _ = load(contents)
+    np.testing.assert_array_equal(X, VALUES)
+
+
+def test_row_numbers_are_told_from_measurements(load):
+    assert load(numbered("index,", [80, 85, 85, 90]))[0].columns[0] == "index"
+    X, _ = load(numbered("index,", range(4)), channels=["index", "heat"])
+    assert X["index"].tolist() == [0, 1, 2, 3]
+    rows = [f"{n // 5},{n % 5},{n + 1},{n + 50},up\n" for n in range(20)]
+    with pytest.warns(UserWarning, match="'Nr' only numbers the rows"):
+        assert load("id,t,Nr,km,label\n" + "".join(rows))[0].columns.tolist() == ["km"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["True", "FALSE", "", "1"], [1, 0, NAN, 1]),
+        (["no", "NA", "Yes"], [0, NAN, 1]),
+        (["WAHR", "FALSCH"], [1, 0]),
+        (["0 days 01:00:00.5", "-1 days +23:00:00", "NaT"], [3600.5, -3600, NAN]),
+        (["2 days, 0:00:01", "47:59:00", "-0:00:30"], [172801, 172740, -30]),
+        (
+            ["1.5 h", "5 mins", "1h30min", "3 secs", "2d", "5ms"],
+            [5400, 300, 5400, 3, 172800, 0.005],
+        ),
+        (["PT1H30M", "P1DT2S"], [5400, 86402]),
+    ],
+)
+def test_truths_and_durations_are_numbers(load, cells, values):
+    np.testing.assert_array_equal(load(semicolons(*cells))[0]["x"], values)
+
+
+def test_times_may_be_durations(load):
+    expected = [pd.Timedelta(minutes=7), pd.Timedelta(hours=47)]
+    assert (
+        load(with_times("1 days 23:00:00", "0 days 00:07:00"))[0].index.unique(1).tolist()
+        == expected
+    )
+    with pytest.warns(UserWarning, match="'00:07' is read as hours and minutes"):
+        assert load(with_times("00:07", "47:00"))[0].index.unique(1).tolist() == expected
+
+
+def test_a_table_of_readings_may_have_columns_too_and_lack_a_variable(load):
+    contents = (
+        READINGS.replace("label", "label,age").replace("Up", "Up,60").replace("Down", "Down,7")
+    )
+    X, _ = load(contents)
+    np.testing.assert_array_equal(X, np.c_[[60, 60, 7, 7], VALUES])
+    with pytest.warns(UserWarning, match="No row has a reading of 'salt'"):
+        X, _ = load(contents, channels=["salt", "HEAT"])
+    np.testing.assert_array_equal(X, np.c_[[NAN] * 4, np.array(VALUES)[:, 1]])
+    X, _ = load(READINGS + "7,0,heat,6,\n7,0,heat,8,\n", repeated_times="mean")
+    assert X.loc[("7", 0)].tolist() == [3, 6]
+
+
+def test_categories_become_channels_of_0_and_1(load):
+    contents = "id,t,sex,x,label\na,0,M,1,up\na,1,,2,up\nb,0,F,3,down\n"
+    X, _ = load(contents, categories=["SEX"])
+    assert X.columns.tolist() == ["x", "sex=F", "sex=M"]
+    np.testing.assert_array_equal(X, [[1, 0, 1], [2, NAN, NAN], [3, 1, 0]])
+    assert load(contents, categories=["sex"], channels=["sex"])[0].equals(X.iloc[:, 1:])
+    with pytest.warns(UserWarning, match="'sex=M' is none of 'sex=D', 'sex=F'"):
+        X, _ = load(contents, categories=["sex"], channels=["sex=D", "sex=F"])
+    np.testing.assert_array_equal(X, [[0, 0], [NAN, NAN], [0, 1]])
+
+
+@pytest.mark.parametrize("header", ["date,target", "Month,target", ",target"])
+def test_an_unlabelled_table_may_be_one_series(load, header):
+    X, y = load(f"{header}\n2024-02,\n2024-01,5\n", unlabelled=True)
+    assert (X.index.unique(1).month.tolist(), y) == ([1, 2], None)
+    np.testing.assert_array_equal(X["target"], [5, NAN])
+
+
+def test_a_large_table_is_exact_and_a_late_fault_has_its_line(load):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"id": "a", "t": np.arange(30_000) / 7, "label": "two\nlines"})
+    frame["x"] = random.normal(size=len(frame)) * 10.0 ** random.integers(-30, 30, len(frame))
+    frame.loc[29_000, "x"] = NAN
+    for saving in ({}, {"sep": ";", "decimal": ","}):
+        contents = frame.to_csv(index=False, na_rep="NA", **saving)
+        X, _ = load(contents)
+        np.testing.assert_array_equal(X.reset_index()[["time", "x"]], frame[["t", "x"]])
+        with pytest.raises(ValueError, match="line 58002, column 'x': 'oops'"):
+            load(contents.replace("NA", "oops"))
+
+
+@pytest.mark.parametrize("suffix", ["csv.gz", "csv.bz2", "csv.xz", "csv.zip", "parquet"])
+def test_what_pandas_saves_reads_as_its_csv_does(tmp_path, suffix):
+    frame = pd.DataFrame(
+        {
+            "id": [7, 7, 10],
+            "time": pd.date_range("2024-03-31", periods=3, freq="90min", tz="Europe/Paris"),
+            "x": [0.1, NAN, 1.234],
+            "count": pd.array([1, None, 3], "Int64"),
+            "on": [True, False, None],
+            "wait": pd.to_timedelta([90, None, 1.5], "s"),
+            "label": pd.Categorical(["\xe9", None, "b"]),
+        }
+    ).set_index(["id", "time"])
+    frame.to_csv(tmp_path / "plain.csv")
+    (frame.to_parquet if suffix == "parquet" else frame.to_csv)(tmp_path / f"table.{suffix}")
+    X, y = read(tmp_path / f"table.{suffix}")
+    pd.testing.assert_frame_equal(X, read(tmp_path / "plain.csv")[0])
+    np.testing.assert_array_equal(X, [[1.234, 3, NAN, 1.5], [0.1, 1, 1, 90], [NAN, NAN, 0, NAN]])
+    assert y.tolist() == ["b", "\xe9"]
+
+
+def test_packed_files_keep_their_format_and_limit(load, tmp_path, monkeypatch):
+    np.testing.assert_array_equal(load(gzip.compress(TS.encode()), ".ts.gz")[0], VALUES)
+    with zipfile.ZipFile(tmp_path / "two.zip", "w") as archive:
+        archive.writestr("a.csv", CSV)
+        archive.writestr("b.csv", CSV)
+    with pytest.raises(ValueError, match="holds 2 files"):
+        read(tmp_path / "two.zip")
+    monkeypatch.setattr(text, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="limit is 1,000"):
+        load(gzip.compress(CSV.encode() * 100), ".csv.gz")
 
 
 def test_time_stamps_in_a_ts_file(load):

@@ -2,6 +2,7 @@
 
 try:
     import pandas  # noqa: F401
+    import pyarrow  # noqa: F401
     import sktime  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(

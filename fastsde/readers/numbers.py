@@ -4,17 +4,20 @@ import math
 import re
 import shlex
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastsde.readers.options import Options
-from fastsde.readers.text import shown
+from fastsde.readers.text import TEXT, shown
 
 # "None" and "-" can name a class, so they are gaps among numbers only.
 GAPS = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "#na", "<na>", "\\n"})
-NUMERIC_GAPS = GAPS | {"none", "nil", "missing", "-nan", "-", "--", ".", "\u2013", "\u2014"}
+NUMERIC_GAPS = GAPS | {"none", "nil", "missing", "-nan", "nat", "-", "--", ".", "\u2013", "\u2014"}
+_USUAL_GAPS = ["NaN", *(case(gap) for gap in NUMERIC_GAPS for case in (str, str.upper, str.title))]
 
 _PATTERNS = {
     decimal: re.compile(
@@ -48,8 +51,9 @@ def decimal_mark(table: pd.DataFrame, separator: str, options: Options) -> str:
     """The mark that the table's numbers show. One such as 1,234 shows nothing."""
     if options.decimal:
         return options.decimal
+    table = table.loc[:, [kind == TEXT for kind in table.dtypes]]
     doubtful = []
-    for text in table.to_numpy().flat:
+    for text in _spellings(table):
         if "." not in text and "," not in text:
             continue
         point, comma = number(text, "."), number(text, ",")
@@ -68,39 +72,75 @@ def decimal_mark(table: pd.DataFrame, separator: str, options: Options) -> str:
     )
 
 
-def to_numbers(
-    texts: Iterable[str], lines: Iterable[int], decimal: str, options: Options, place: str = ""
-) -> np.ndarray:
-    """Floats, with NaN for the gaps."""
-    codes, spellings = pd.factorize(np.asarray(texts, dtype=object))
+def _spellings(table: pd.DataFrame) -> Iterator[str]:
+    """The first rows' cells, which nearly always settle it, and then the others that might."""
+    yield from table.iloc[:200].to_numpy(object).flat
+    for _, column in table.iloc[200:].items():
+        cells = pa.array(column)
+        yield from cells.filter(pc.invert(pc.ascii_is_decimal(cells))).unique().to_pylist()
+
+
+def to_numbers(texts: pd.Series, decimal: str, options: Options, place: str = "") -> np.ndarray:
+    """Floats, with NaN for the gaps. `texts` has line numbers for its index."""
+    if (values := plain_numbers(texts, decimal, options)) is not None:
+        return values
+    codes, spellings = pd.factorize(texts.astype(TEXT))
     values = np.full(len(spellings), np.nan)
-    codes_left = np.flatnonzero([not is_gap(text, options) for text in spellings])
-    if (plain := _plain_numbers(spellings[codes_left], decimal)) is not None:
-        values[codes_left] = plain
-        return without_markers(values, options)[codes]
-    for code, text in zip(codes_left, spellings[codes_left], strict=True):
+    for code, text in enumerate(spellings.to_numpy(object)):
+        if is_gap(text, options):
+            continue
         if (value := number(text, decimal)) is None:
-            line = np.asarray(lines)[np.argmax(codes == code)]
+            line = texts.index[np.argmax(codes == code)]
             raise ValueError(f"line {line}{place}: {_not_a_number(text, line, decimal)}")
         values[code] = value
     return without_markers(values, options)[codes]
 
 
+def plain_numbers(texts: pd.Series, decimal: str, options: Options) -> np.ndarray | None:
+    """The quick way, which gives None unless all are gaps, or finite and not in groups."""
+    cells = pa.array(texts)
+    if texts.dtype.kind == "f":
+        return _finite(cells, options)
+    # Arrow is slow to give up on a column, and to look for many gaps. So the first rows go ahead.
+    head, gaps = cells[:1000], [*_USUAL_GAPS, *options.na_values]
+    if _cast(head, gaps, decimal, options) is None:
+        return None
+    seen = [text for text in head.unique().to_pylist() if text in gaps] or [""]
+    values = _cast(cells, seen, decimal, options) if len(seen) == 1 else None
+    return _cast(cells, gaps, decimal, options) if values is None else values
+
+
+def _cast(cells: pa.Array, gaps: list[str], decimal: str, options: Options) -> np.ndarray | None:
+    is_absent = pc.equal(cells, gaps[0]) if len(gaps) == 1 else pc.is_in(cells, pa.array(gaps))
+    cells = pc.if_else(is_absent, None, cells)
+    if decimal == ",":
+        cells = pa.chunked_array(
+            [_marks_swapped(part) for part in getattr(cells, "chunks", [cells])], pa.string()
+        )
+    try:
+        return _finite(cells.cast(pa.float64()), options)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _marks_swapped(cells: pa.StringArray) -> pa.StringArray:
+    """Points for commas, and commas for points, which then fail. Far quicker than replacing."""
+    nulls, offsets, text = cells.buffers()
+    swapped = pa.py_buffer(bytes(text or b"").translate(bytes.maketrans(b",.", b".,")))
+    return pa.StringArray.from_buffers(len(cells), offsets, swapped, nulls, offset=cells.offset)
+
+
+def _finite(cells: pa.Array, options: Options) -> np.ndarray | None:
+    values = cells.to_numpy(zero_copy_only=False)
+    if np.count_nonzero(np.isfinite(values)) + cells.null_count < len(values):
+        return None
+    return without_markers(values, options)
+
+
 def without_markers(values: np.ndarray, options: Options) -> np.ndarray:
     """With `na_values=["-999"]`, -999.0 is a gap too."""
     markers = [value for text in options.na_values if (value := number(text, ".")) is not None]
-    return np.where(np.isin(values, markers), np.nan, values)
-
-
-def _plain_numbers(texts: np.ndarray, decimal: str) -> np.ndarray | None:
-    """The quick way, which gives None unless all are finite and have no groups of thousands."""
-    if not re.fullmatch(rf"[-+0-9eE{decimal}]*", "".join(texts)):
-        return None
-    try:
-        values = np.array([float(text.replace(",", ".")) for text in texts])
-    except ValueError:
-        return None
-    return values if np.isfinite(values).all() else None
+    return np.where(np.isin(values, markers), np.nan, values) if markers else values
 
 
 def _not_a_number(text: str, line: int, decimal: str) -> str:

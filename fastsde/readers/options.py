@@ -15,9 +15,13 @@ CHOICES = {
 class Options:
     regression: bool = False
     require_labels: bool = True
+    unlabelled: bool = False
     series_column: str | None = None
     time_column: str | None = None
     label_column: str | None = None
+    variable_column: str | None = None
+    value_column: str | None = None
+    categories: Sequence[str] = ()
     channels: Sequence[str] = ()
     ignore: Sequence[str] = ()
     encoding: str = "utf-8-sig"
@@ -34,8 +38,10 @@ class Options:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in (None, *choices):
                 raise ValueError(f"{name} is {value!r}, but must be one of {choices}.")
-        for name in ("channels", "ignore", "na_values", "skip_lines"):
+        for name in ("categories", "channels", "ignore", "na_values", "skip_lines"):
             if isinstance(value := getattr(self, name), str | int):
                 raise TypeError(f"{name} must be a list, such as [{value!r}].")
+        if self.unlabelled:
+            object.__setattr__(self, "require_labels", False)
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\n\r'):
             raise ValueError(f"The separator is {self.separator!r}, but must be one character.")

@@ -1,6 +1,7 @@
 """The form that every reader returns: sktime's pd-multiindex, and a label for each series."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,15 @@ from fastsde.readers.text import listed, shown
 
 Data = tuple[pd.DataFrame, np.ndarray | None]
 LEVELS = ["series", "time"]
+
+
+class Contents(NamedTuple):
+    """With `unlabelled`, a long table also gives what is needed to write it out again."""
+
+    X: pd.DataFrame
+    y: np.ndarray | None
+    cells: pd.DataFrame | None = None  # the first row for each row of X, in the file's order
+    roles: Mapping[str, str] = {}
 
 
 def channel_names(count: int) -> list[str]:
@@ -25,6 +35,24 @@ def from_arrays(series: Sequence[np.ndarray], options: Options) -> pd.DataFrame:
     index = pd.MultiIndex.from_arrays([ids, times], names=LEVELS)
     names = channel_names(series[0].shape[1])
     return pd.DataFrame(np.concatenate(series), index, names)[chosen(names, options)]
+
+
+def unpadded(series: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Each series up to its last reading. One with no reading stays as it is."""
+    return [values[: len(values) - np.isnan(values[::-1]).all(1).argmin()] for values in series]
+
+
+def unpadded_if_padded(series: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """For formats in which a gap at the end may as well be a missing value.
+
+    It is padding if that made all series equally long, and the file has no other gap.
+    """
+    cut = unpadded(series)
+    lengths = {len(values) for values in series}
+    if len(lengths) > 1 or any(np.isnan(values).any() for values in cut):
+        return series
+    # A lone gap is no evidence.
+    return cut if lengths.pop() - min(map(len, cut)) > 1 else series
 
 
 def find(name: str, names: Sequence[str]) -> str:
@@ -50,17 +78,33 @@ def chosen(names: Sequence[str], options: Options) -> list[str]:
     return channels
 
 
-def one_row_per_time(X: pd.DataFrame, lines: Sequence[int], options: Options) -> pd.DataFrame:
+def index_of(ids: pd.Categorical, times: pd.Categorical) -> pd.MultiIndex:
+    """Both have sorted categories, so that the codes sort as the values do."""
+    levels, codes = [ids.categories, times.categories], [ids.codes, times.codes]
+    return pd.MultiIndex(levels, codes, names=LEVELS, verify_integrity=False)
+
+
+def row_keys(index: pd.MultiIndex) -> np.ndarray:
+    """A number for each row, which sorts by series and then by time."""
+    return index.codes[0].astype(np.int64) * len(index.levels[1]) + index.codes[1]
+
+
+def one_row_per_time(
+    X: pd.DataFrame, lines: Sequence[int], options: Options, hint: str = ""
+) -> pd.DataFrame:
     """Sorted by series and time. `lines` says where each row of `X` was read."""
-    repeats = X.index.duplicated()
-    if not repeats.any():
-        return X.sort_index()
+    keys = row_keys(X.index)
+    if (np.diff(keys) > 0).all():
+        return X
+    order = keys.argsort()
+    if np.diff(keys[order]).all():
+        return X.take(order)
     if options.repeated_times is None:
-        series, time = key = X.index[repeats.argmax()]
-        first, second = np.asarray(lines)[X.index.isin([key])][:2]
+        row = pd.Index(keys).duplicated().argmax()
+        (series, time), (first, second) = X.index[row], np.asarray(lines)[keys == keys[row]][:2]
         place = f"line {first}" if first == second else f"lines {first} and {second}"
         raise ValueError(
             f"series {shown(series)} has the time {time} twice, on {place}. Correct it, or pass "
-            "--repeated-times mean, first or last."
+            f"--repeated-times mean, first or last.{hint}"
         )
     return X.groupby(level=LEVELS).agg(options.repeated_times)

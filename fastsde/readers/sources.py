@@ -11,27 +11,32 @@ from fastsde.readers.arff import read_arff
 from fastsde.readers.long_table import read_long_table
 from fastsde.readers.named import data_set_files
 from fastsde.readers.options import Options
-from fastsde.readers.panel import Data
-from fastsde.readers.text import read_lines
+from fastsde.readers.panel import Contents, Data
+from fastsde.readers.parquet import read_parquet
+from fastsde.readers.text import UNPACKERS, read_text
 from fastsde.readers.ts import read_ts
 from fastsde.readers.ucr import read_ucr, ucr_separator
 
-_BINARY = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".zip", ".gz", ".xz", ".npy", ".pt")
+_BINARY = (".xlsx", ".xls", ".ods", ".numbers", ".feather", ".zst", ".7z", ".tar", ".npy", ".pt")
 
 
 def read(source: str | os.PathLike[str], *, split: str | None = None, **options: Any) -> Data:
-    """Series and labels from an sktime data set's name, a .ts, .tsv or .arff file, or a long CSV.
+    """Series and labels from an sktime data set's name, a .ts, .tsv or .arff file, or a long table.
 
     X is a DataFrame with the sorted index (series, time), a float column for each channel and NaN
     for gaps. y has a label for each series, in that order: text, or floats with `regression=True`
     or where the file declares numeric targets. With `require_labels=False`, y is None unless every
-    series has a label.
+    series has a label. With `unlabelled=True`, for forecasting and imputing, y is always None, and
+    a table with no column of ids is one series.
 
     `split` is "train" or "test", for a named data set. The default is both, training series first.
     The other options are those of the commands (docs/command-line.md): `--date-format` is
     `date_format`, and options with several values take a list.
     """
-    settings = Options(**options)
+    return read_contents(source, split, Options(**options))[:2]
+
+
+def read_contents(source: str | os.PathLike[str], split: str | None, settings: Options) -> Contents:
     if is_file(source):
         if split is not None:
             raise ValueError(f"{source} is a file, and only a named data set has splits.")
@@ -41,7 +46,7 @@ def read(source: str | os.PathLike[str], *, split: str | None = None, **options:
     files = data_set_files(os.fspath(source))
     if split is not None:
         return _read_file(files[split], settings)
-    return join(*(_read_file(path, settings) for path in files.values()))
+    return Contents(*join(*(_read_file(path, settings)[:2] for path in files.values())))
 
 
 def is_file(source: str | os.PathLike[str]) -> bool:
@@ -62,23 +67,28 @@ def join(first: Data, second: Data) -> Data:
     return pd.concat(frames), np.concatenate([first[1], second[1]])
 
 
-def _read_file(path: Path, options: Options) -> Data:
+def _read_file(path: Path, options: Options) -> Contents:
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
-    suffix = path.suffix.casefold()
+    is_packed = path.suffix.casefold() in UNPACKERS
+    suffix = (Path(path.stem) if is_packed else path).suffix.casefold()
     try:
         if not path.is_file():
             raise ValueError("it is a folder, a pipe or a device. Name a file.")
         if suffix in _BINARY:
-            raise ValueError("only text is read. Unpack it, or save it as CSV.")
-        lines = read_lines(path, options)
+            raise ValueError("only text and Parquet are read. Unpack it, or save it as CSV.")
+        if suffix in (".parquet", ".pq"):
+            return read_parquet(path, options)
+        text = read_text(path, options)
         if suffix == ".ts":
-            return read_ts(path, lines, options)
-        if suffix == ".arff":
-            return read_arff(lines, options)
-        if suffix == ".tsv" and (separator := ucr_separator(lines, options)):
-            return read_ucr(lines, separator, options)
-        return read_long_table(lines, options)
+            X, y = read_ts(text.decode().split("\n"), options)
+        elif suffix == ".arff":
+            X, y = read_arff(text.decode().split("\n"), options)
+        elif suffix == ".tsv" and (separator := ucr_separator(text, options)):
+            X, y = read_ucr(text, separator, options)
+        else:
+            return read_long_table(text, options)
+        return Contents(X, None if options.unlabelled else y)
     except ValueError as cause:
         error = ValueError(f"{path}: {cause}")
         if " --" in str(cause):

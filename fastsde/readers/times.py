@@ -1,4 +1,4 @@
-"""Time stamps: whole numbers, fractions or dates, never guessed where they can be read two ways."""
+"""Time stamps: numbers, dates or durations, never guessed where they can be read two ways."""
 
 import contextlib
 import re
@@ -7,44 +7,83 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from fastsde.readers.numbers import NUMERIC_GAPS, is_number, to_numbers
 from fastsde.readers.options import Options
+from fastsde.readers.quantities import is_duration, to_durations
 from fastsde.readers.text import shown
 
 _ORDERS = ["dmY", "mdY", "Ymd", "dmy", "mdy", "ymd", "dbY", "dBY", "dby", "bdY", "BdY"]
 _DAYS = [mark.join(f"%{part}" for part in order) for order, mark in product(_ORDERS, "/.- ")]
 _DAYS += ["%b %d, %Y", "%B %d, %Y"]
 _CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
-_OFFSET = re.compile(r":\d\d(\.\d+)? ?(Z|[-+]\d\d(:?\d\d)?)$")
+_OFFSET = r":\d\d(?:\.\d+)? ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
 
 
 def are_numbers(texts: pd.Series, options: Options) -> bool:
     if options.date_format:
         return False
-    spellings = pd.Series(texts.unique()[:1000], dtype=object)
+    spellings = pd.Series(texts.iloc[:10_000].unique()[:1000], dtype=object)
     is_compact = spellings.str.fullmatch(r"(19|20)\d{6}").all()
     if is_compact and _parse(spellings, "%Y%m%d").notna().all():
         return False
     return bool(spellings.map(is_number).mean() >= 0.5)
 
 
-def to_times(texts: pd.Series, decimal: str, options: Options) -> pd.Index:
-    """`texts` has line numbers for its index. Dates with an offset are turned into UTC."""
-    codes, _ = pd.factorize(texts)
-    first = texts.drop_duplicates()
-    for line, text in first.items():
-        if text.casefold() in NUMERIC_GAPS:
-            raise ValueError(f"line {line} has no time. Fill it in, or pass --skip-lines {line}.")
-    if not are_numbers(first, options):
-        return pd.DatetimeIndex(_to_dates(first, options))[codes]
+def is_date(text: str) -> bool:
+    return not is_number(text) and any(
+        _parse(pd.Series([text]), form).notna().all() for form in _formats(text)
+    )
+
+
+def to_times(texts: pd.Series, decimal: str, options: Options) -> pd.Categorical:
+    """With sorted categories. Dates with an offset are turned into UTC.
+
+    `texts` has line numbers for its index.
+    """
+    if texts.iloc[:10_000].is_unique:  # Then a search for repeats would cost more than it saves.
+        codes, first = np.arange(len(texts)), texts
+    else:
+        codes, spellings = pd.factorize(texts)
+        # Codes are given out in order, so each one's first row is where their maximum rises.
+        rows = np.searchsorted(np.maximum.accumulate(codes), np.arange(len(spellings)))
+        first = pd.Series(spellings, texts.index[rows])
+    short = first[first.str.len() <= max(map(len, NUMERIC_GAPS))]
+    if (gaps := short.str.lower().isin(NUMERIC_GAPS)).any():
+        line = gaps.idxmax()
+        raise ValueError(f"line {line} has no time. Fill it in, or pass --skip-lines {line}.")
+    times = None
+    if are_numbers(first, options):
+        times = _to_numbers(first, decimal)
+    elif not options.date_format:
+        is_elapsed = is_duration(first.iloc[0])
+        times = to_durations(first, "time column") if is_elapsed else _plain_dates(first)
+    times = np.asarray(_to_dates(first, options) if times is None else times)
+    # NumPy sorts integers far faster than dates.
+    keys = times if times.dtype.kind == "f" else times.view(np.int64)
+    levels, ranks = np.unique(keys, return_inverse=True)
+    return pd.Categorical.from_codes(ranks[codes], levels.view(times.dtype), validate=False)
+
+
+def _plain_dates(texts: pd.Series) -> np.ndarray | None:
+    """The quick way, which gives None unless all are ISO 8601's usual form."""
+    cells = pa.array(texts)
+    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        with contextlib.suppress(pa.ArrowInvalid):
+            cells[:100].cast(kind)
+            return cells.cast(kind).to_numpy(zero_copy_only=False)
+    return None
+
+
+def _to_numbers(texts: pd.Series, decimal: str) -> np.ndarray:
     # Nanoseconds since 1970 do not survive a float.
-    if first.str.fullmatch(r"-?[0-9]{1,19}").all():
-        with contextlib.suppress(OverflowError):
-            return pd.Index(np.array([int(text) for text in first], np.int64))[codes]
-    values = to_numbers(first, first.index, decimal, Options(), ", time")
+    if all(each.str.fullmatch(r"-?[0-9]{1,19}").all() for each in (texts.iloc[:100], texts)):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return pa.array(texts).cast(pa.int64()).to_numpy()
+    values = to_numbers(texts, decimal, Options(), ", time")
     is_whole = (values % 1 == 0).all() and abs(values).max() < 2**53
-    return pd.Index(values.astype(np.int64) if is_whole else values)[codes]
+    return values.astype(np.int64) if is_whole else values
 
 
 def _to_dates(texts: pd.Series, options: Options) -> pd.Series:
@@ -65,7 +104,7 @@ def _to_dates(texts: pd.Series, options: Options) -> pd.Series:
                 f"the date {shown(differing.iloc[0])} on line {differing.index[0]} is ambiguous. "
                 f"Pass --date-format '{form}' or --date-format '{other_form}'."
             )
-    local = texts[[not _OFFSET.search(text) for text in texts]]
+    local = texts[~texts.str.contains(_OFFSET).to_numpy(bool)]
     if 0 < len(local) < len(texts):
         raise ValueError(
             f"line {local.index[0]}: {shown(local.iloc[0])} has no time zone, but other times "
@@ -87,5 +126,6 @@ def _formats(example: str) -> list[str]:
 
 def _parse(texts: pd.Series, form: str) -> pd.Series:
     # pandas reads "now" and "today" under any format.
-    texts = texts.mask(texts.isin(["now", "today"]))
-    return pd.to_datetime(texts, format=form, errors="coerce", utc=True).dt.tz_localize(None)
+    words = np.where(texts.isin(["now", "today"]), None, texts.to_numpy(object))
+    dates = pd.to_datetime(words, format=form, errors="coerce", utc=True, cache=False)
+    return pd.Series(dates.tz_localize(None), texts.index)

@@ -1,22 +1,20 @@
 """sktime's .ts format.
 
-sktime reads the values. It skips unknown tags, checks no row against the header, lower-cases
-labels and takes fractional time stamps for dates, so those parts are read here.
+sktime's own reader skips unknown tags, checks no row against the header, lower-cases labels and
+takes fractional time stamps for dates.
 """
 
 import dataclasses
 import re
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sktime.datasets import load_from_tsfile_to_dataframe
 
 from fastsde.readers import panel
 from fastsde.readers.labels import complete, to_labels
-from fastsde.readers.numbers import to_numbers, without_markers
+from fastsde.readers.numbers import to_numbers
 from fastsde.readers.options import Options
-from fastsde.readers.text import shown, suggestion
+from fastsde.readers.text import TEXT, shown, split_cells, suggestion
 from fastsde.readers.times import to_times
 
 _FLAGS = ("@timeStamps", "@missing", "@univariate", "@equalLength", "@classLabel", "@targetLabel")
@@ -37,7 +35,7 @@ class Header:
     lines: int = 0
 
 
-def read_ts(path: Path, lines: list[str], options: Options) -> panel.Data:
+def read_ts(lines: list[str], options: Options) -> panel.Data:
     header = _header(lines)
     is_stamped, is_target = header.flags.get("@timeStamps"), header.flags.get("@targetLabel", False)
     has_label = is_target or header.flags.get("@classLabel")
@@ -48,18 +46,24 @@ def read_ts(path: Path, lines: list[str], options: Options) -> panel.Data:
     }
     if not rows:
         raise ValueError("it has no series after @data.")
+    # sktime's writers end each channel with a colon, even where no label follows.
+    if all(len(row) > 1 and not row[-1].strip() for row in rows.values()):
+        declared = [count for tag, count in header.counts.items() if tag != "@seriesLength"]
+        fields = len(next(iter(rows.values()))) - bool(has_label)
+        if fields > declared[0] if declared else not has_label:
+            rows = {line: row[:-1] for line, row in rows.items()}
     labels = None
     if has_label:
         if bare := [line for line, row in rows.items() if len(row) < 2]:
             raise ValueError(f"line {bare[0]} has no ':' and label, which the header promises.")
         options = dataclasses.replace(options, regression=options.regression or is_target)
-        texts = pd.Series({line: row.pop().strip() for line, row in rows.items()})
+        texts = pd.Series({line: row.pop().strip() for line, row in rows.items()}, dtype=TEXT)
         labels = to_labels(texts, ".", options, header.classes)
     _check_shapes(rows, header)
     if is_stamped:
         X = _stamped(rows, options)
     else:
-        X = panel.from_arrays(_regular(path, rows, options), options)
+        X = panel.from_arrays(panel.unpadded_if_padded(_regular(rows, options)), options)
     return X, complete(labels, "line", options)
 
 
@@ -127,31 +131,15 @@ def _check_shapes(rows: Rows, header: Header) -> None:
             raise ValueError(f"line {line} has no values. Remove it, or pass --skip-lines {line}.")
 
 
-def _regular(path: Path, rows: Rows, options: Options) -> list[np.ndarray]:
-    series = None if options.skip_lines else _by_sktime(path, options)
-    if series is None:
-        # Slower, but it knows other words for a gap, and can name the line of a fault.
-        series = []
-        for line, row in rows.items():
-            cells = [[cell.strip() for cell in each.split(",")] for each in row]
-            series.append([to_numbers(each, [line] * len(each), ".", options) for each in cells])
-    arrays = [np.full((max(map(len, channels)), len(channels)), np.nan) for channels in series]
-    for array, channels in zip(arrays, series, strict=True):
-        for column, values in enumerate(channels):
-            array[: len(values), column] = values
-    return [without_markers(array, options) for array in arrays]
-
-
-def _by_sktime(path: Path, options: Options) -> list[list[np.ndarray]] | None:
-    try:
-        table = load_from_tsfile_to_dataframe(
-            str(path), return_separate_X_and_y=False, encoding=options.encoding
-        )
-    except (OSError, ValueError):
-        return None
-    cells = table.drop(columns="class_vals", errors="ignore").to_numpy()
-    series = [[channel.to_numpy(float) for channel in row] for row in cells]
-    return None if any(np.isinf(each).any() for row in series for each in row) else series
+def _regular(rows: Rows, options: Options) -> list[np.ndarray]:
+    texts = [channel for row in rows.values() for channel in row]
+    cells, sizes = split_cells(texts, [line for line, row in rows.items() for _ in row])
+    channels = iter(np.split(to_numbers(cells, ".", options), sizes.cumsum()))
+    series = [np.full((max(each), len(each)), np.nan) for each in sizes.reshape(len(rows), -1)]
+    for array in series:
+        for column, values in zip(array.T, channels, strict=False):
+            column[: len(values)] = values
+    return series
 
 
 def _stamped(rows: Rows, options: Options) -> pd.DataFrame:
@@ -166,9 +154,9 @@ def _stamped(rows: Rows, options: Options) -> pd.DataFrame:
             pairs = _PAIR.findall(text)
             records += [(line, series, channel, t.strip(), value.strip()) for t, value in pairs]
     table = pd.DataFrame(records, columns=["line", "series", "channel", "time", "value"])
-    table = table.set_index("line")
-    table["time"] = to_times(table["time"], ".", options)
-    table["value"] = to_numbers(table["value"], table.index, ".", options)
+    table = table.set_index("line").astype({"time": TEXT, "value": TEXT})
+    table["time"] = np.asarray(to_times(table["time"], ".", options))
+    table["value"] = to_numbers(table["value"], ".", options)
     names = panel.channel_names(len(row))
     columns = {
         names[channel]: panel.one_row_per_time(

@@ -1,17 +1,17 @@
 """The UCR archive's .tsv: a row is a label, then the values of one series."""
 
-import numpy as np
+import pandas as pd
 
 from fastsde.readers.labels import complete, to_labels
 from fastsde.readers.numbers import decimal_mark, is_gap, is_number, to_numbers
 from fastsde.readers.options import Options
-from fastsde.readers.panel import Data, from_arrays
-from fastsde.readers.text import read_table
+from fastsde.readers.panel import Data, from_arrays, unpadded
+from fastsde.readers.text import each_line, is_blank, read_table
 
 
-def ucr_separator(lines: list[str], options: Options) -> str | None:
+def ucr_separator(text: bytes, options: Options) -> str | None:
     """What parts the first line's values. None if it has none, as in a long table's header."""
-    first = next(line for line in lines if line.strip())
+    first = next(line for line in each_line(text) if line.strip())
     for separator in options.separator or "\t;,":
         cells = [cell.strip(' "') for cell in first.rstrip().split(separator)[1:]]
         values = [is_number(cell) or is_gap(cell, options) for cell in cells if cell]
@@ -20,20 +20,22 @@ def ucr_separator(lines: list[str], options: Options) -> str | None:
     return None
 
 
-def read_ucr(lines: list[str], separator: str, options: Options) -> Data:
-    table, widths = read_table(lines, separator)
+def read_ucr(text: bytes, separator: str, options: Options) -> Data:
+    table, widths = read_table(text, separator)
     if len(odd := widths[widths != widths.iloc[0]]):
         raise ValueError(
             f"line {odd.index[0]} has {odd.iloc[0]} cells, but line {widths.index[0]} has "
             f"{widths.iloc[0]}. Fill shorter series up with NaN."
         )
-    table = table.loc[:, : np.flatnonzero((table != "").any())[-1]]
-    cells = table.iloc[:, 1:]
+    columns = [cells for _, cells in table.items()]
+    while len(columns) > 2 and is_blank(columns[-1]).all():
+        columns.pop()
+    cells = pd.concat(columns[1:]).sort_index(kind="stable")
     # The archive's numbers have points, so only commas raise the question.
-    has_commas = "," in "".join(cells.to_numpy().ravel())
-    decimal = decimal_mark(cells, separator, options) if has_commas else options.decimal or "."
-    values = to_numbers(
-        cells.to_numpy().ravel(), cells.index.repeat(cells.shape[1]), decimal, options
-    )
-    X = from_arrays(list(values.reshape(*cells.shape, 1)), options)
+    decimal = options.decimal or "."
+    if b"," in text and cells.str.contains(",", regex=False).any():
+        decimal = decimal_mark(cells.to_frame(), separator, options)
+    values = to_numbers(cells, decimal, options).reshape(len(table), -1, 1)
+    # The format has no other way to say that a series is shorter.
+    X = from_arrays(unpadded(list(values)), options)
     return X, complete(to_labels(table[0], decimal, options), "line", options)

@@ -7,7 +7,7 @@ import torchcde
 from fastsde.estimators import drop
 from fastsde.estimators.encoding import INTERPOLATIONS, Encoder
 from fastsde.estimators.panel import Panel
-from fastsde.estimators.supervised import hold_out
+from fastsde.estimators.training import hold_out
 
 nan = np.nan
 

@@ -78,7 +78,7 @@ def test_a_prediction_does_not_depend_on_the_rest_of_the_batch(fitted, monkeypat
     long = pd.DataFrame(1.0, [0.0, 90.0], NEW_X.columns)
     apart = fitted.predict_proba([long, NEW_X.loc[7], NEW_X.loc[2]])
     np.testing.assert_allclose(apart[1:], together[[7, 2]], atol=1e-5)
-    monkeypatch.setattr("fastsde.estimators.supervised._SERIES_AT_ONCE", 16)
+    monkeypatch.setattr("fastsde.estimators.final_state._SERIES_AT_ONCE", 16)
     np.testing.assert_allclose(fitted.predict_proba(NEW_X), together, atol=1e-5)
 
 

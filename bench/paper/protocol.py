@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss
 from bench.paper.gru import GRUClassifier, PathGRUClassifier
 from fastsde.estimators import NeuralSDEClassifier, drop
 from fastsde.estimators.panel import Panel
-from fastsde.estimators.supervised import hold_out
+from fastsde.estimators.training import hold_out
 
 RATES = (0.0, 0.3, 0.5, 0.7)
 STABLE = ("lsde", "lnsde", "gsde")
@@ -28,8 +28,8 @@ def make_classifier(model: str, seed: int, **settings: Any) -> NeuralSDEClassifi
     """One of NAMES, with the default settings but for those given."""
     if model in ("gru", "path-gru"):
         kind = GRUClassifier if model == "gru" else PathGRUClassifier
-        return kind(random_state=seed, **{**settings, "n_paths": 1})
-    return NeuralSDEClassifier(model, seed, **settings)
+        return kind(random_state=seed, architecture="paper", **{**settings, "n_paths": 1})
+    return NeuralSDEClassifier(model, seed, architecture="paper", **settings)
 
 
 def split(y: np.ndarray, seed: int) -> list[np.ndarray]:

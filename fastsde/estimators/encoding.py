@@ -11,6 +11,7 @@ from torch import Tensor
 
 import fastsde
 from fastsde.estimators.panel import Panel
+from fastsde.estimators.screening import fences, is_outside
 
 INTERPOLATIONS = ("hermite", "natural", "linear", "causal")
 # How many times longer than the longest training series a series may be.
@@ -19,6 +20,8 @@ MAX_STRETCH = 100
 _MAX_VALUE = 1e6
 # How many times longer than the median series the longest may be without a warning.
 _USUAL_STRETCH = 10
+# The most grid points for each row, where the grid is to hold every time exactly.
+_SPARSEST = 8
 
 
 class Paths(NamedTuple):
@@ -55,7 +58,8 @@ class Encoder:
         intensity: bool = False,
     ) -> "Encoder":
         """The longest series will take at most `max_steps` steps, from time 0 to `horizon`."""
-        mean, scale = moments(panel.values)
+        is_wild = is_outside(panel.values, fences(panel.values))
+        mean, scale = moments(np.where(is_wild, np.nan, panel.values))
         spacing, points = _even_grid(panel.elapsed, max_steps)
         return Encoder(
             panel.channels,
@@ -68,6 +72,15 @@ class Encoder:
             interpolation,
             bool(intensity),
         )
+
+    def at_full_resolution(self, panel: Panel, most_points: int) -> "Encoder":
+        """With a grid that holds every time, or else has two points for each row of a series."""
+        rows = int(np.bincount(panel.series).max())
+        finest = min(_SPARSEST * rows, most_points)
+        spacing, points = _even_grid(panel.elapsed, finest)
+        if points == finest:
+            spacing, points = _even_grid(panel.elapsed, min(2 * rows, most_points))
+        return dataclasses.replace(self, spacing=spacing, points=points, dt=1 / points)
 
     def deaf_to_flat_channels(self, panel: Panel) -> "Encoder":
         """A channel that never varied taught nothing, so its later values would only mislead.
@@ -89,7 +102,7 @@ class Encoder:
             warnings.warn(
                 f"One series lasts {spans.max() / usual:,.0f} times as long as the median one, "
                 f"whose {rows:g} rows are therefore averaged onto {points} of the {self.points} "
-                "grid points. Check that series' times, cut it short, or raise max_steps.",
+                "grid points. Check that series' times, or cut it short.",
                 stacklevel=2,
             )
 
@@ -106,7 +119,7 @@ class Encoder:
         """(rows, channels): standardised, and in the order of training."""
         return ((self._in_order(panel) - self.mean) / self.scale).clip(-_MAX_VALUE, _MAX_VALUE)
 
-    def on_grid(self, panel: Panel) -> tuple[Tensor, Tensor]:
+    def on_grid(self, panel: Panel, least_points: int | None = None) -> tuple[Tensor, Tensor]:
         """Scaled values (series, points, channels) with NaN, and each series' count of points.
 
         A reading goes to the nearest grid point, and readings that share one are averaged.
@@ -114,7 +127,7 @@ class Encoder:
         values = self.scaled(panel)
         place = self.places(panel)
         ends = place[panel.lasts] + 1
-        shape = len(panel), max(self.points, ends.max())
+        shape = len(panel), max(least_points or self.points, ends.max())
         cells, seen = panel.series * shape[1] + place, ~np.isnan(values)
         firsts = np.flatnonzero(np.diff(cells, prepend=-1))
         x = np.full((shape[0] * shape[1], values.shape[1]), np.nan, np.float32)
@@ -159,6 +172,10 @@ class Encoder:
                 "Give times in the same unit, or cut the series."
             )
         return place.astype(np.int64)
+
+    def ordered(self, panel: Panel) -> Panel:
+        """With the channels, and their names, of training."""
+        return dataclasses.replace(panel, values=self._in_order(panel), channels=self.channels)
 
     def _in_order(self, panel: Panel) -> np.ndarray:
         """Channels are matched by name where both sides have names, and otherwise by position."""

@@ -29,6 +29,11 @@ POSITIVE: Rule = lambda x: isinstance(x, Real) and 0 < float(x) < math.inf, "a p
 SHARE: Rule = lambda x: isinstance(x, Real) and 0 <= float(x) < 1, "at least 0 and less than 1"
 
 RULES: dict[str, Rule] = {
+    "architecture": one_of(("auto", "ensemble", "paper")),
+    "class_weight": (
+        lambda x: x is None or isinstance(x, Mapping) or (isinstance(x, str) and x == "balanced"),
+        "None, 'balanced' or a dict from label to weight",
+    ),
     "model": one_of(MODELS),
     "hidden_channels": integer(1, 8192),
     "num_layers": integer(1, 100),

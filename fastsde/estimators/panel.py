@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from sktime.datatypes import convert_to
 
+from fastsde.estimators.readings import ranges
+
 
 @dataclasses.dataclass(frozen=True)
 class Panel:
@@ -23,6 +25,8 @@ class Panel:
     channels: list[Hashable] | None
     # "numbers", or "dates" for dates and durations.
     clock: str
+    # (rows,): the user's own name for each row, which ends with its time.
+    labels: pd.Index
 
     def __len__(self) -> int:
         return int(self.series[-1]) + 1
@@ -50,17 +54,38 @@ class Panel:
             elapsed = elapsed / np.timedelta64(1, "s")
         names = frame.columns.tolist()
         channels = None if names == list(range(len(names))) else names
-        return Panel(series, elapsed.astype(float), _numbers(frame)[order], channels, clock)
+        values = _numbers(frame)[order]
+        return Panel(series, elapsed.astype(float), values, channels, clock, frame.index[order])
 
     def take(self, chosen: np.ndarray) -> "Panel":
         """The series at these positions, which must increase."""
-        rows = np.isin(self.series, chosen)
+        series, rows = ranges(*(self.series.searchsorted(chosen, end) for end in ("left", "right")))
         return dataclasses.replace(
             self,
-            series=np.searchsorted(chosen, self.series[rows]),
+            series=series,
             elapsed=self.elapsed[rows],
             values=self.values[rows],
+            labels=self.labels[rows],
         )
+
+    def is_static(self) -> np.ndarray:
+        """For each channel, whether it differs between series but never within one."""
+        firsts = np.flatnonzero(np.diff(self.series, prepend=-1))
+        low, high = (extreme.reduceat(self.values, firsts) for extreme in (np.fmin, np.fmax))
+        return ~(high > low).any(0) & (np.fmax.reduce(high) > np.fmin.reduce(low))
+
+    def channel_name(self, channel: int) -> Hashable:
+        return self.channels[channel] if self.channels else int(channel)
+
+    def series_name(self, row: int) -> Hashable:
+        """The name of the series that this row belongs to. A lone series is 0."""
+        keys = self.labels[[row]].droplevel(-1).tolist() if self.labels.nlevels > 1 else [0]
+        return keys[0]
+
+    def cell_name(self, row: int, channel: int) -> str:
+        series = f" of series {self.series_name(row)!r}" if self.labels.nlevels > 1 else ""
+        time = self.labels.get_level_values(-1)[row]
+        return f"channel {self.channel_name(channel)!r}{series} at time {time}"
 
 
 def as_frame(X: Any) -> pd.DataFrame:

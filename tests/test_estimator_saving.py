@@ -175,8 +175,8 @@ def test_an_error_of_the_disk_names_the_path_that_was_given(path, monkeypatch):
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    rewrite(path, header={"version": 2, "contents": {"new": "layout"}})
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    rewrite(path, header={"version": 3, "contents": {"new": "layout"}})
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         load(path)
 
 

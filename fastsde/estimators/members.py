@@ -148,14 +148,15 @@ class Member(nn.Module):
         return lagged.transpose(1, 2).flatten(2), points[:, None] < ends
 
 
-class _Driven(nn.Module):
+class _Driven:
     """A member with one batch's paths. One unit of time is one step."""
 
     noise_type, sde_type = "scalar", "ito"
 
     def __init__(self, member: Member, lagged: Tensor, is_live: Tensor) -> None:
-        super().__init__()
-        self.member, self.lagged = member, lagged
+        self.weight, self.bias, self.feedback = member.weight, member.bias, member.feedback
+        self.leak, self.paces, self.sigma = member.leak, member.paces, member.sigma
+        self.lagged = lagged
         self.times = torch.arange(len(lagged) + 1).to(lagged)
         live, steps = is_live[..., None].to(lagged), is_live.sum(0)[:, None]
         place = (self.times[:-1, None, None] + 0.5) / steps * (_STRETCHES - 1)
@@ -165,13 +166,13 @@ class _Driven(nn.Module):
         self.volatility = live / steps.sqrt().to(lagged)
 
     def f(self, t: Tensor, z: Tensor) -> Tensor:
-        member, step = self.member, torch.searchsorted(self.times, t)
-        drive = torch.tanh(self.lagged[step] @ member.weight + member.bias + member.feedback * z)
-        return (drive - member.leak * z) * (self.clocks[step] @ member.paces)
+        step = torch.searchsorted(self.times, t)
+        drive = torch.tanh(self.lagged[step] @ self.weight + self.bias + self.feedback * z)
+        return (drive - self.leak * z) * (self.clocks[step] @ self.paces)
 
     def g(self, t: Tensor, z: Tensor) -> Tensor:
         step = torch.searchsorted(self.times, t)
-        return (self.member.sigma * z * self.volatility[step])[..., None]
+        return (self.sigma * z * self.volatility[step])[..., None]
 
 
 class _OneBrownian:

@@ -74,7 +74,7 @@ class Panel:
         low, high = (extreme.reduceat(self.values, firsts) for extreme in (np.fmin, np.fmax))
         return ~(high > low).any(0) & (np.fmax.reduce(high) > np.fmin.reduce(low))
 
-    def channel_name(self, channel: int) -> Hashable:
+    def channel_name(self, channel: int | np.integer) -> Hashable:
         return self.channels[channel] if self.channels else int(channel)
 
     def series_name(self, row: int) -> Hashable:

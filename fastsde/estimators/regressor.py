@@ -38,7 +38,7 @@ class NeuralSDERegressor(SupervisedSDE, BaseRegressor):
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
         """Lower and upper bounds (series, 2) that hold about `coverage` of the true values.
 
-        Their width comes from the errors on series that the fit had not seen, and is the same for all.
+        All have one width, which comes from the errors on series that the fit had not seen.
         """
         self._check_has_network()
         options.check({"coverage": coverage}, coverage=options.SHARE)

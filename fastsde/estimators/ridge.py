@@ -106,7 +106,7 @@ def _group_weights(
 
 
 def _best_penalty(x: Tensor, y: Tensor, watched: Rows | None) -> tuple[float, Tensor, Tensor]:
-    """By the errors of each row when left out, and of those watched. Also the fit and its errors."""
+    """By the errors of rows left out one by one, and of those watched. With its fit and errors."""
     values, vectors = torch.linalg.eigh(x @ x.T)
     projected, squares = vectors.T @ y, vectors.square()
     similarity = watched[0] @ x.T if watched else None

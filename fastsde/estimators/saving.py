@@ -18,7 +18,7 @@ import fastsde
 from fastsde.estimators import options
 from fastsde.files import replacing
 
-FORMAT, VERSION = "fastsde-estimator", 1
+FORMAT, VERSION = "fastsde-estimator", 2
 # The only classes that a file can name.
 ESTIMATORS = (
     "NeuralSDEClassifier",

@@ -116,7 +116,7 @@ def _warn_of_wild(panel: Panel, is_wild: np.ndarray, treatment: str) -> None:
     if len(rows):
         cells = "; ".join(
             f"{panel.values[row, channel]:.7g} in {panel.cell_name(row, channel)}"
-            for row, channel in zip(rows[:_MOST_NAMED], channels, strict=False)
+            for row, channel in zip(rows[:_MOST_NAMED].tolist(), channels.tolist(), strict=False)
         )
         warnings.warn(
             f"Far outside its channel's usual values: {cells}."

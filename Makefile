@@ -77,4 +77,4 @@ sanitize: install sanitize-build
 	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 \
 		$(PYTEST) --capture=sys tests -m engine --engine=build/sanitize
 
-include tests/cuda.mk tests/triton.mk
+include tests/cuda.mk tests/triton.mk tests/portability.mk

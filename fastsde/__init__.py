@@ -16,6 +16,7 @@ from torchsde import (
     types,
 )
 
+from fastsde.backends.tape_memory import set_tape_budget
 from fastsde.brownian import BrownianInterval, BrownianTree, brownian_interval_like
 from fastsde.errors import FallbackWarning
 from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
@@ -59,6 +60,7 @@ __all__ = [
     "patch",
     "sdeint",
     "sdeint_adjoint",
+    "set_tape_budget",
     "settings",
     "types",
 ]

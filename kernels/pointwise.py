@@ -37,8 +37,10 @@ EXPRESSIONS = {
     "erf": "tl.erf({0})",
     "tanh": "tanh({0})",
     "sigmoid": "sigmoid({0})",
+    "softplus": "tl.where({0} > 20, {0}, log1p(exp({0})))",
     "relu": "tl.where({0} < 0, 0.0, {0})",
     "relu_slope": "tl.where({0} <= 0, 0.0, {1})",
+    "softplus_slope": "tl.where({0} > 20, {1}, {1} * expm1({0} * -1.0) * -1.0)",
     "tanh_slope": "{1} * (1.0 - {0} * {0})",
 }
 

@@ -16,12 +16,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--engine", type=Path, help="a build folder whose CPU engine replaces the installed one"
     )
+    parser.addoption("--emulated-engine", help="a command that runs tests/arm/server.cpp instead")
 
 
 def pytest_configure(config):
     config.addinivalue_line(
         "markers", "engine: exercises the CPU engine, so it also runs under sanitizers"
     )
+    config.addinivalue_line("markers", "threads: checks how the CPU engine gets its threads")
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
@@ -30,6 +32,10 @@ def pytest_configure(config):
         spec = importlib.util.spec_from_file_location("fastsde._cpu", library)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
+    if command := config.getoption("--emulated-engine"):
+        from tests import arm
+
+        arm.install(command.split())
 
 
 def pytest_collection_finish():

@@ -1,5 +1,6 @@
 """What the CPU engine promises beyond parity."""
 
+import os
 import subprocess
 import sys
 
@@ -29,7 +30,7 @@ def test_gradcheck_with_the_kernels_noise(cpu_target, memory, kind):
 
 @pytest.mark.parametrize("batch", [13, 150])
 def test_results_repeat_bit_for_bit(cpu_target, dtype, memory, threads, batch):
-    sde, _, coeffs, times = model_with_path(GSDE, batch, 19, dtype, points=12)
+    sde, _, coeffs, times = model_with_path(GSDE, batch, 19, dtype, points=20)
 
     def solve(count):
         threads(count)
@@ -91,18 +92,46 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
         sde(coeffs, times)
 
 
+@pytest.mark.threads
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_solve_loads_one_openmp_runtime_and_no_optional_package():
+def test_a_solve_uses_torchs_threads_survives_a_fork_and_loads_no_optional_package():
     script = """
-import sys, torch, fastsde
-fastsde.GSDE(1, 4)(torch.ones(64, 2, 4), [0, 1, 2]).sum().backward()
-print(len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}))
+import importlib.util, multiprocessing, sys, time, torch
+
+def solve():
+    if "fastsde._cpu" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("fastsde._cpu", sys.argv[1])
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    import fastsde
+    # Small enough that PyTorch's own operations, which would hang after a fork, use one thread.
+    sde = type("Decay", (), dict(noise_type="diagonal", sde_type="ito"))()
+    sde.f, sde.g = lambda t, y: -y, lambda t, y: 0.1 * y
+    before = time.process_time() - time.thread_time()
+    y = fastsde.sdeint(sde, torch.ones(512, 16), [0, 1], None, "euler", 2**-10, seed=1)
+    return y.sum().item(), time.process_time() - time.thread_time() - before
+
+def in_a_child():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply_async(solve).get(100)
+
+torch.set_num_threads(2)
+torch.ones(1 << 20).exp()
+import torchsde
+early = in_a_child()
+results = [early, solve(), in_a_child()]
+print(len({total for total, _ in results}), all(elsewhere > 1e-3 for _, elsewhere in results))
+print(sys.modules["fastsde.backends.cpu"]._threads()[1] != 0)
+print(len({line.split()[-1] for line in open("/proc/self/maps") if "omp." in line}))
 print([name for name in ("sktime", "matplotlib", "triton") if name in sys.modules])
 """
     result = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+        [sys.executable, "-c", script, sys.modules["fastsde._cpu"].__file__],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "OMP_WAIT_POLICY": "passive"},
     )
-    assert result.stdout.split() == ["1", "[]"]
+    assert result.stdout.split() == ["1", "True", "True", "1", "[]"], result.stderr
 
 
 @pytest.mark.engine

@@ -17,6 +17,7 @@ FUNCTIONS = {
     "log1p": (np.log1p, 3),
     "tanh": (np.tanh, 4),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 4),
+    "softplus": (lambda x: np.where(x > 20, x, np.logaddexp(x, 0)), 5),
     "sqrt": (np.sqrt, 1),
     "erf": (lambda x: special.erf(x.astype(np.float64)), 4),
     "sin": (np.sin, 2),

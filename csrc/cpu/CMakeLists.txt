@@ -5,19 +5,19 @@ if(FASTSDE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-pybind11_add_module(_cpu NO_EXTRAS bindings.cpp engine.cpp jump.cpp)
-
-# With GCC this is libgomp.so.1, which resolves to the copy that torch has already loaded. Any
-# other runtime would be a second one in the process, so those builds use one thread.
-find_package(OpenMP COMPONENTS CXX)
-if(OpenMP_CXX_FOUND AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)
-endif()
+# No OpenMP: threads.h borrows the runtime that torch has loaded.
+find_package(Threads REQUIRED)
+pybind11_add_module(_cpu NO_EXTRAS bindings.cpp engine.cpp threads.cpp work_space.cpp)
+target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 function(add_kernel name vector_bytes)
-  add_library(kernel_${name} OBJECT kernel.cpp jump_kernel.cpp)
+  add_library(kernel_${name} OBJECT kernel.cpp)
   target_compile_definitions(kernel_${name} PRIVATE FASTSDE_ISA=${name} FASTSDE_VECTOR_BYTES=${vector_bytes})
   target_compile_options(kernel_${name} PRIVATE ${ARGN})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT FASTSDE_SANITIZE)
+    # Interleaves the long chains of independent draws, which GCC leaves off on x86.
+    target_compile_options(kernel_${name} PRIVATE -fschedule-insns -fsched-pressure)
+  endif()
   target_link_libraries(_cpu PRIVATE kernel_${name})
 endfunction()
 

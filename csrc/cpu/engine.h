@@ -3,27 +3,28 @@
 
 #include <cstdint>
 #include <functional>
+#include <string_view>
 #include <vector>
 
 #include "cpu/kernel.h"
+#include "cpu/threads.h"
 
 namespace fastsde::cpu {
 
 // Best first: those that are built in and that this processor can run.
 const std::vector<const InstructionSet*>& instruction_sets();
+const InstructionSet& instruction_set(std::string_view name);
 
-struct Host {
-    int threads;
-    // Memory aligned to 64 bytes that outlives the call. Called once, before any work.
-    std::function<void*(int64_t bytes)> allocate;
-    // Asked now and then, on the calling thread only. Must not throw.
-    std::function<bool()> interrupted;
-};
+// Runs the backward pass if there is one, else the forward pass. False if interrupted.
+// `job` is the list of integers that fastsde/backends/cpu.py writes. `interrupted` is asked now and
+// then, on the calling thread only, and must not throw.
+bool solve(const InstructionSet& set, const Threads& threads, const Code* forward,
+           const Code* backward, const std::vector<int64_t>& job,
+           const std::function<bool()>& interrupted);
 
-// For fresh buffers, whose page faults would otherwise cost more than filling them.
-void prefer_huge_pages(void* start, int64_t bytes);
+void jump(const InstructionSet& set, const Threads& threads, const JumpStep& step);
 
-// Runs the backward pass if the task has one, else the forward pass. False if interrupted.
-bool run(const Kernel& kernel, Task task, const Host& host);
+// Keeps every thread at the processor's peak for a while, and returns the flops done.
+double spin(const InstructionSet& set, const Threads& threads, int64_t rounds);
 
 }  // namespace fastsde::cpu

@@ -9,21 +9,24 @@
 namespace fastsde::cpu {
 namespace {
 
-template <class T>
-OuterProducts<T> outer_products(const Task& task, const Share& share, int32_t array) {
-    const Operand& weight = task.operands[array];
-    T* const space = static_cast<T*>(share.space);
-    return {reinterpret_cast<Vector<T>*>(space + weight.partial_sum),
-            static_cast<int>(weight.rows),
-            static_cast<int>(weight.columns),
-            space + weight.pending_left,
-            reinterpret_cast<Vector<T>*>(space + weight.pending_right),
-            share.pending[array]};
+template <class V>
+FASTSDE_INLINE void copy(V* target, const V* source, int64_t count) {
+    if (target != source) std::memcpy(target, source, count * sizeof(V));
 }
 
-template <class V>
-FASTSDE_INLINE void copy(V* target, const V* source, int count) {
-    if (target != source) std::memcpy(target, source, count * sizeof(V));
+// From one run of each argument to the next: 0 for an argument of width 1.
+struct Strides {
+    int a, b, c;
+};
+
+template <int Arity, class V, class Function>
+FASTSDE_OUTLINE void apply(V* result, int64_t size, int64_t run, const V* a, const V* b, const V* c,
+                           Strides strides, Function function) {
+    for (V* const end = result + size; result < end; result += run) {
+        for (int64_t i = 0; i < run; ++i)
+            result[i] = function(a[i], Arity > 1 ? b[i] : V{}, Arity > 2 ? c[i] : V{});
+        a += strides.a, b += strides.b, c += strides.c;
+    }
 }
 
 template <class T>
@@ -37,49 +40,41 @@ class Interpreter {
           share_(share),
           code_(code),
           tile_(tile),
-          registers_(reinterpret_cast<V*>(static_cast<T*>(share.space) + registers)) {
-        for (int32_t i = 0; i < code.invariant_count; ++i) execute(code.instructions[i], 0);
+          direction_(&code == task.backward ? -1 : 1),
+          column_bytes_(tile.depth * (tile.columns_in_lanes ? sizeof(T) : sizeof(V))),
+          bases_{reinterpret_cast<uintptr_t>(own(registers))},
+          noise_(tile, task.seed) {
+        execute(0, code.invariant_count, 0);
     }
 
-    // `tape` is this step's part of it. The next step's, if given, is fetched a little at a time.
-    void advance(int64_t step, V* tape, const V* next_tape = nullptr) {
-        tape_ = tape;
-        const int64_t lines = next_tape ? task_.tape_width * tile_.vectors * kVectorBytes / 64 : 0;
-        const int64_t lines_each =
-            1 + lines / (code_.instruction_count + 1 - code_.invariant_count);
-        int64_t line = 0;
-        for (int32_t i = code_.invariant_count; i < code_.instruction_count; ++i) {
-            for (int64_t n = 0; n < lines_each && line < lines; ++n, ++line) {
-                __builtin_prefetch(reinterpret_cast<const char*>(next_tape) + 64 * line, 0, 2);
-            }
-            execute(code_.instructions[i], step);
-        }
-        for_states([&](int, V* state, const State& s) {
-            copy(state, at(s.next), s.width * tile_.vectors);
-        });
+    // `tape` is this step's part of it, and `next_tape` the next step's. Either may be null.
+    void advance(int64_t step, V* tape, const V* next_tape) {
+        bases_[1] = reinterpret_cast<uintptr_t>(tape);
+        lookahead_.start_step();
+        if (next_tape) lookahead_.want(next_tape, size_of(task_.tape_width) * sizeof(V));
+        execute(code_.invariant_count, code_.instruction_count, step);
+        for_states(
+            [&](int, V* state, const State& s) { copy(state, at(s.next), size_of(s.width)); });
     }
 
     void read_states() {
         for_states([&](int i, V* state, const State& s) {
             load_rows(tile_, state, s.width, state_rows(i, s), s.width);
+            spread_if_single(tile_, state, s.width);
         });
     }
 
     void write_states() {
         for_states([&](int i, V* state, const State& s) {
-            store_rows(tile_, s.width, state_rows(i, s), s.width,
-                       [=](int vector) { return state[vector]; });
+            store_rows(tile_, state, s.width, state_rows(i, s), s.width);
         });
     }
 
-    // Copies the states to checkpoint number `number` of the task's memory, or back from it.
-    void checkpoint(int64_t number, bool restore) {
-        int64_t columns = 0;
-        for_states([&](int, V*, const State& s) { columns += s.width; });
-        V* stored = static_cast<V*>(task_.memory) + number * columns * tile_.vectors;
+    // Copies the states to `stored`, or back from it.
+    void checkpoint(V* stored, bool restore) {
         for_states([&](int, V* state, const State& s) {
-            copy(restore ? state : stored, restore ? stored : state, s.width * tile_.vectors);
-            stored += s.width * tile_.vectors;
+            copy(restore ? state : stored, restore ? stored : state, size_of(s.width));
+            stored += size_of(s.width);
         });
     }
 
@@ -94,11 +89,20 @@ class Interpreter {
         return static_cast<T*>(task_.states[i]) + tile_.first_row * state.width;
     }
 
-    V* at(int32_t place) const {
-        if (place == kNowhere) return nullptr;
-        return (place >= kOnTape ? tape_ : registers_) +
-               int64_t{place & (kOnTape - 1)} * tile_.vectors;
+    // In vectors.
+    int64_t size_of(int width) const { return int64_t{panels_of<T>(tile_, width)} * tile_.depth; }
+
+    V* own(int64_t offset) const {
+        return reinterpret_cast<V*>(static_cast<T*>(share_.space) + offset);
     }
+
+    // Without a branch, so kNowhere gives an address that means nothing.
+    V* at(int32_t place) const {
+        return reinterpret_cast<V*>(bases_[(place & kOnTape) != 0] +
+                                    (place & (kOnTape - 1)) * column_bytes_);
+    }
+
+    V* at_or_null(int32_t place) const { return place == kNowhere ? nullptr : at(place); }
 
     T* rows_of(const Array& array, int64_t step) const {
         return static_cast<T*>(array.data) + step * array.step_stride +
@@ -110,123 +114,120 @@ class Interpreter {
                (step * operand.rows + tile_.first_row) * operand.columns;
     }
 
-    void execute(const Instruction& instruction, int64_t step) {
+    bool has_step(int64_t step) const { return step >= 0 && step < task_.steps; }
+
+    void want_rows(const T* rows, int64_t width, int64_t stride) {
+        lookahead_.want(rows, width * sizeof(T), stride * sizeof(T), tile_.rows);
+    }
+
+    FASTSDE_OUTLINE void execute(int32_t first, int32_t end, int64_t step) {
+        const Instruction* const last = code_.instructions + end;
+        for (const Instruction* next = code_.instructions + first; next < last; ++next) {
+            V* const result = at(next->result);
+            if (next->op < Op::constant) {
+                pointwise(*next, result);
+            } else {
+                structural(*next, result, step);
+                spread_if_single(tile_, result, next->width);
+            }
+        }
+    }
+
+    FASTSDE_INLINE void pointwise(const Instruction& instruction, V* result) {
+        const auto& [first, second, third] = instruction.args;
+        const auto& widths = instruction.arg_widths;
+        const Strides strides{widths[0] == 1 ? 0 : tile_.depth, widths[1] == 1 ? 0 : tile_.depth,
+                              widths[2] == 1 ? 0 : tile_.depth};
+        const int64_t size = size_of(instruction.width);
+        // With no argument to repeat, all the panels are one run.
+        const int64_t run = strides.a && strides.b && strides.c ? size : tile_.depth;
+        switch (instruction.op) {
+#define FASTSDE_CASE(name, arity, expression)                                             \
+    case Op::name:                                                                        \
+        return apply<arity>(result, size, run, at(first), at(second), at(third), strides, \
+                            [](V a, [[maybe_unused]] V b, [[maybe_unused]] V c)           \
+                                FASTSDE_INLINE_LAMBDA -> V {                              \
+                                    [[maybe_unused]] const V zero{}, one = splat<V>(1);   \
+                                    return expression;                                    \
+                                });
+            FASTSDE_POINTWISE(FASTSDE_CASE)
+#undef FASTSDE_CASE
+            default:
+                return;
+        }
+    }
+
+    FASTSDE_INLINE void structural(const Instruction& instruction, V* result, int64_t step) {
         const int32_t* arrays = code_.details + instruction.detail;
         const int32_t* detail = arrays + instruction.array_count;
-        V* const result = at(instruction.result);
         const V* const x = at(instruction.args[0]);
         const int width = instruction.width, x_width = instruction.arg_widths[0];
         switch (instruction.op) {
-#define FASTSDE_CASE(name, arity, expression)                                               \
-    case Op::name:                                                                          \
-        return pointwise<arity>(instruction,                                                \
-                                [](V a, [[maybe_unused]] V b, [[maybe_unused]] V c)         \
-                                    FASTSDE_INLINE_LAMBDA -> V {                            \
-                                        [[maybe_unused]] const V zero{}, one = splat<V>(1); \
-                                        return expression;                                  \
-                                    });
-            FASTSDE_POINTWISE(FASTSDE_CASE)
-#undef FASTSDE_CASE
             case Op::constant: {
                 double number;
                 std::memcpy(&number, detail, sizeof number);
-                return broadcast(result, width, [=](int) { return static_cast<T>(number); });
+                return fill(result, size_of(width), splat<V>(static_cast<T>(number)));
             }
             case Op::load: {
                 const Array& table = task_.operands[arrays[0]].values;
                 const T* rows = rows_of(table, detail[0] ? step : 0);
-                if (detail[1]) return load_rows(tile_, result, width, rows, table.row_stride);
-                return broadcast(result, width, [=](int column) { return rows[column]; });
+                if (!detail[1]) return repeat_row(tile_, result, width, rows);
+                if (detail[0] && has_step(step + direction_))
+                    want_rows(rows_of(table, step + direction_), width, table.row_stride);
+                return load_rows(tile_, result, width, rows, table.row_stride);
             }
             case Op::lookup:
                 return lookup(result, width, arrays, instruction.array_count - 2, step);
             case Op::normal:
-                return draw<T, true>(tile_, result, width, counter(step, detail[0]));
             case Op::uniform:
-                return draw<T, false>(tile_, result, width, counter(step, detail[0]));
-            case Op::matmul: {
-                const T* packed = static_cast<const T*>(task_.shared_space) +
-                                  task_.operands[arrays[0]].packed[detail[0]];
-                const Product<T> product{result,
-                                         x,
-                                         packed,
-                                         width,
-                                         x_width,
-                                         at(instruction.args[1]),
-                                         at(instruction.args[2]),
-                                         static_cast<Epilogue>(detail[1])};
-                return tile_.vectors == 2 ? multiply<T, 2>(product) : multiply<T, 1>(product);
-            }
+                return noise_.draw(result, width, instruction.op == Op::normal,
+                                   task_.first_step + step, detail[0], lookahead_);
+            case Op::matmul:
+                return matmul(instruction, result, x, task_.operands[arrays[0]], detail);
             case Op::regroup:
-                return regroup(result, width, x, detail, detail + width + 1);
+                return regroup<T>(tile_, result, width, x, detail, detail + width + 1);
             case Op::emit:
                 return emit(x, at(instruction.args[1]), x_width, step);
             case Op::collect:
-                copy(result, x, width * tile_.vectors);
+                copy(result, x, size_of(width));
                 return collect(result, width, detail[0], step);
             case Op::save:
-                return copy(at(kOnTape + detail[0]), x, x_width * tile_.vectors);
-            case Op::restore:
-                return;  // Never encoded: the tape is read in place.
+                return copy(at(kOnTape + detail[0]), x, size_of(x_width));
             case Op::load_gradient: {
                 const Operand& table = task_.operands[arrays[0]];
                 const int64_t entry = detail[0] ? step : 0;
                 if (detail[1])
                     return add_to_rows(tile_, x, x_width, gradient_rows(table, entry), x_width,
                                        T{1});
-                T* sums = static_cast<T*>(share_.space) + table.partial_sum +
-                          entry * table.partial_stride;
-                return add_column_sums(tile_, x, x_width, sums);
+                return add_column_sums<T>(tile_, x, x_width,
+                                          own(table.sums.total) + entry * table.sums.stride);
             }
             case Op::lookup_gradient:
-                for (int term = 0; term + 2 < instruction.array_count; ++term) {
-                    const Operand& data = task_.operands[arrays[2 + term]];
-                    if (!data.gradient) continue;
-                    add_to_rows(tile_, x, x_width, gradient_rows(data, knot(arrays, step)), x_width,
-                                basis(arrays, step)[term]);
-                }
-                return;
+                return lookup_gradient(x, x_width, arrays, instruction.array_count - 2, step);
             case Op::weight_gradient:
-                return outer_products<T>(task_, share_, arrays[0])
-                    .add(tile_, x, at(instruction.args[1]));
+                return OuterProducts<T>(task_.operands[arrays[0]], share_,
+                                        share_.pending[arrays[0]])
+                    .add(tile_, x, at(instruction.args[1]), lookahead_);
+            default:
+                return;  // `restore` is never encoded: the tape is read in place.
         }
     }
 
-    template <int Arity, class Function>
-    FASTSDE_OUTLINE void pointwise(const Instruction& instruction, Function function) {
-        V* const result = at(instruction.result);
-        const V* args[3];
-        // An argument of width 1 keeps only the part of the index that picks a vector of rows.
-        int masks[3];
-        for (int i = 0; i < 3; ++i) {
-            args[i] = at(instruction.args[i < Arity ? i : 0]);
-            masks[i] = Arity > 1 && instruction.arg_widths[i < Arity ? i : 0] == 1
-                           ? tile_.vectors - 1
-                           : -1;
-        }
-        const int64_t count = instruction.width * tile_.vectors;
-        const auto loop = [&](int64_t first, int64_t second, int64_t third) FASTSDE_INLINE_LAMBDA {
-            const V *a = args[0], *b = args[1], *c = args[2];
-            _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i) {
-                result[i] = function(a[i & first], b[i & second], c[i & third]);
-            }
-        };
-        // With constant masks, the common case has no index arithmetic left.
-        if (Arity == 1 || (masks[0] & masks[1] & masks[2]) == -1) return loop(-1, -1, -1);
-        loop(masks[0], masks[1], masks[2]);
-    }
-
-    template <class Get>
-    FASTSDE_OUTLINE void broadcast(V* result, int width, Get get) const {
-        const int vectors = tile_.vectors;
-        for (int column = 0; column < width; ++column, result += vectors) {
-            result[0] = result[vectors - 1] = splat<V>(get(column));
-        }
-    }
-
-    NoiseCounter counter(int64_t step, int32_t stream) const {
-        return {task_.seed, static_cast<uint64_t>(task_.first_step + step),
-                static_cast<uint64_t>(stream)};
+    FASTSDE_INLINE void matmul(const Instruction& instruction, V* result, const V* x,
+                               const Operand& weight, const int32_t* detail) {
+        const int outputs = instruction.width, inputs = instruction.arg_widths[0];
+        const int depth = tile_.depth;
+        const V* const packed =
+            reinterpret_cast<const V*>(static_cast<const T*>(task_.shared_space) +
+                                       weight.packed[tile_.columns_in_lanes != (detail[0] != 0)]);
+        const V *addend = at_or_null(instruction.args[1]), *relu_output = at(instruction.args[2]);
+        const auto epilogue = static_cast<Epilogue>(detail[1]);
+        multiply(tile_.columns_in_lanes
+                     ? Product<T>{x, depth, inputs, packed, vectors_for<T>(outputs), 1, inputs,
+                                  result, addend, relu_output, 1, depth, epilogue}
+                     : Product<T>{packed, outputs, inputs, x, depth, depth, 1, result, addend,
+                                  relu_output, depth, 1, epilogue},
+                 lookahead_);
     }
 
     int64_t knot(const int32_t* arrays, int64_t step) const {
@@ -237,50 +238,54 @@ class Interpreter {
         return rows_of(task_.operands[arrays[1]].values, step);
     }
 
-    void lookup(V* result, int width, const int32_t* arrays, int terms, int64_t step) const {
-        const int64_t next = &code_ == task_.backward ? step - 1 : step + 1;
+    FASTSDE_OUTLINE void lookup(V* result, int width, const int32_t* arrays, int terms,
+                                int64_t step) {
         const int64_t here = knot(arrays, step);
-        const int64_t stride = next >= 0 && next < task_.steps ? knot(arrays, next) - here : 0;
+        const int64_t next = has_step(step + direction_) ? knot(arrays, step + direction_) : here;
         const T* rows[kMaxLookupTerms];
-        int64_t strides[kMaxLookupTerms], ahead[kMaxLookupTerms];
+        int64_t strides[kMaxLookupTerms];
         for (int term = 0; term < terms; ++term) {
             const Array& data = task_.operands[arrays[2 + term]].values;
             rows[term] = rows_of(data, here);
             strides[term] = data.row_stride;
-            ahead[term] = stride * data.step_stride;
+        }
+        // A spline's terms usually lie side by side, and share their cache lines.
+        for (int first = 0, end; first < terms && next != here; first = end) {
+            for (end = first + 1; end < terms && rows[end] == rows[end - 1] + width;) ++end;
+            want_rows(rows_of(task_.operands[arrays[2 + first]].values, next),
+                      (end - first) * width, strides[first]);
         }
         with_constant<kMaxLookupTerms>(terms, [&](auto constant) {
-            combine_rows<T, constant>(tile_, result, width, rows, strides, ahead,
-                                      basis(arrays, step));
+            combine_rows<T, constant>(tile_, result, width, rows, strides, basis(arrays, step));
         });
     }
 
-    FASTSDE_OUTLINE void regroup(V* result, int width, const V* x, const int32_t* starts,
-                                 const int32_t* sources) const {
-        const int vectors = tile_.vectors;
-        for (int column = 0; column < width; ++column, result += vectors) {
-            V first{}, last{};
-            for (int32_t i = starts[column]; i < starts[column + 1]; ++i) {
-                first += x[sources[i] * vectors];
-                last += x[sources[i] * vectors + vectors - 1];
-            }
-            result[0] = first;
-            result[vectors - 1] = last;
+    FASTSDE_OUTLINE void lookup_gradient(const V* x, int width, const int32_t* arrays, int terms,
+                                         int64_t step) {
+        for (int term = 0; term < terms; ++term) {
+            const Operand& data = task_.operands[arrays[2 + term]];
+            if (!data.gradient) continue;
+            if (step > 0) want_rows(gradient_rows(data, knot(arrays, step - 1)), width, width);
+            add_to_rows(tile_, x, width, gradient_rows(data, knot(arrays, step)), width,
+                        basis(arrays, step)[term]);
         }
     }
 
-    FASTSDE_OUTLINE void emit(const V* before, const V* after, int width, int64_t step) const {
+    FASTSDE_OUTLINE void emit(const V* before, const V* after, int width, int64_t step) {
+        const Array& trajectory = task_.trajectory;
+        V* const blend = own(task_.output);
         for (int64_t output = task_.output_starts[step]; output < task_.output_starts[step + 1];
              ++output) {
             const T* weights = static_cast<const T*>(task_.output_weights) + 2 * output;
             const T earlier = weights[0], later = weights[1];
-            store_rows(tile_, width, rows_of(task_.trajectory, output + 1),
-                       task_.trajectory.row_stride,
-                       [=](int i) { return before[i] * earlier + after[i] * later; });
+            for (int64_t i = 0, size = size_of(width); i < size; ++i)
+                blend[i] = before[i] * earlier + after[i] * later;
+            store_rows(tile_, blend, width, rows_of(trajectory, output + 1), trajectory.row_stride);
         }
+        want_output(step + 1, width);
     }
 
-    void collect(V* result, int width, int side, int64_t step) const {
+    FASTSDE_OUTLINE void collect(V* result, int width, int side, int64_t step) {
         for (int64_t output = task_.output_starts[step]; output < task_.output_starts[step + 1];
              ++output) {
             const T weight = static_cast<const T*>(task_.output_weights)[2 * output + side];
@@ -288,14 +293,25 @@ class Interpreter {
             add_scaled_rows(tile_, result, width, rows_of(task_.trajectory, output + 1),
                             task_.trajectory.row_stride, weight);
         }
+        if (side == 1) want_output(step - 1, width);
+    }
+
+    void want_output(int64_t step, int width) {
+        if (!has_step(step) || task_.output_starts[step] == task_.output_starts[step + 1]) return;
+        want_rows(rows_of(task_.trajectory, task_.output_starts[step] + 1), width,
+                  task_.trajectory.row_stride);
     }
 
     const Task& task_;
     const Share& share_;
     const Code& code_;
     const Tile tile_;
-    V* const registers_;
-    V* tape_ = nullptr;
+    const int direction_;
+    const uintptr_t column_bytes_;
+    // Of the registers, and of this step's tape.
+    uintptr_t bases_[2];
+    const Noise<T> noise_;
+    Lookahead lookahead_;
 };
 
 }  // namespace

@@ -4,25 +4,35 @@
 
 #include <cstdint>
 
+#include "shared/jump.h"
 #include "shared/program.h"
 
 namespace fastsde::cpu {
 
-// An array of the program, and the work space set aside for it. Offsets are in elements.
+// How many rows of a weight's gradient may be gathered before they are multiplied out.
+constexpr int kPendingRows = 64;
+
+// One thread's share of a gradient that sums over rows. Offsets are elements of its work space.
+struct PartialSums {
+    // A (height, width) matrix, as panels of `stride` vectors with columns in the lanes for a
+    // weight, and as rows of `stride` vectors for a table.
+    int64_t total = kNowhere;
+    int64_t height = 0, width = 0, stride = 0, vectors = 0;
+    // Of the weight, where that leaves fewer lanes empty.
+    bool transposed = false;
+    // For a weight, the rows whose outer products have yet to be added.
+    int64_t left = kNowhere, right = kNowhere;
+};
+
+// An array of the program, and the work space set aside for it.
 struct Operand {
     Array values;
     int64_t steps, rows, columns;
     // Contiguous, or null if not wanted.
     void* gradient;
-
-    // In the shared work space: a weight packed for matmul, by its `transposed` flag.
-    int64_t packed[2];
-    // In each thread's work space: its share of a gradient that sums over rows.
-    int64_t partial_sum;
-    // Its columns, with padding.
-    int64_t partial_stride;
-    // For a weight, the rows whose outer products have yet to be added to partial_sum.
-    int64_t pending_left, pending_right;
+    // Offsets in the shared work space: a weight packed as it is, and transposed.
+    int64_t packed[2] = {kNowhere, kNowhere};
+    PartialSums sums;
 };
 
 struct Task {
@@ -42,6 +52,8 @@ struct Task {
 
     int64_t batch;
     int64_t tile_rows;
+    // See tile.h. If so, every place and `tape_width` are multiples of the lanes.
+    bool columns_in_lanes;
     int64_t steps;
     int64_t first_step;
     const int64_t* output_starts;
@@ -49,8 +61,9 @@ struct Task {
     uint64_t seed;
 
     void* shared_space;
-    // Offsets in each thread's work space.
-    int64_t forward_registers, backward_registers, segment_tape;
+    // Offsets in each thread's work space. `output` has room for the first state.
+    int64_t forward_registers, backward_registers, segment_tape, output;
+    int64_t steps_between_polls;
 };
 
 // One thread's part of a task.
@@ -66,16 +79,20 @@ struct Share {
 struct Kernel {
     int element_size;
     int lanes;
-    // How many rows of a weight's gradient are gathered before they are multiplied out.
-    int pending_rows;
     void (*pack_weights)(const Task&);
     void (*run_tiles)(const Task&, const Share&);
     void (*add_partial_sums)(const Task&, const void* space);
 };
 
+// Does one of `shares` equal parts of the step.
+using JumpKernel = void(const JumpStep& step, int share, int shares);
+
 struct InstructionSet {
     const char* name;
     Kernel float32, float64;
+    JumpKernel* jump;
+    // Does nothing but float32 multiply-adds, and returns how many flops they were.
+    double (*spin)(int64_t rounds);
 };
 
 }  // namespace fastsde::cpu

@@ -1,19 +1,17 @@
 // Register-blocked products: a tile with a weight, and the outer products of a weight's gradient.
 #pragma once
 
+#include "cpu/kernel.h"
+#include "cpu/lookahead.h"
 #include "cpu/tile.h"
-#include "shared/program.h"
 
 namespace fastsde::cpu {
 namespace {
 
-// The sums of a block fill the registers, but for its inputs and one broadcast weight.
-constexpr int largest_block(int vectors) { return vectors == 2 && kVectorRegisters == 16 ? 6 : 12; }
-
 // Calls visit(first, size) for blocks of nearly equal size: a small last block would stall.
-template <class Visit>
-FASTSDE_INLINE void for_blocks(int total, int largest, Visit visit) {
-    const int count = (total + largest - 1) / largest;
+template <int Largest, class Visit>
+FASTSDE_INLINE void for_blocks(int total, Visit visit) {
+    const int count = (total + Largest - 1) / Largest;
     const int size = total / count, larger = total % count;
     for (int block = 0, first = 0; block < count; ++block) {
         visit(first, size + (block < larger));
@@ -31,151 +29,192 @@ FASTSDE_INLINE void with_constant(int size, Visit visit) {
     }
 }
 
-// sums[i][v] += the sum over k of scalars[i * Across + k * Along] * vectors[k * Pitch + v]
-template <int Across, int Along, int Pitch, class V, int Size, int Vectors>
-FASTSDE_INLINE void accumulate(V (&sums)[Size][Vectors], const Lane<V>* scalars, const V* vectors,
-                               int depth) {
-    _Pragma("GCC unroll 4") for (int k = 0; k < depth; ++k, scalars += Along, vectors += Pitch) {
-        FASTSDE_UNROLL
-        for (int i = 0; i < Size; ++i) {
-            const V scalar = splat<V>(scalars[i * Across]);
-            FASTSDE_UNROLL
-            for (int v = 0; v < Vectors; ++v)
-                sums[i][v] = multiply_add(scalar, vectors[v], sums[i][v]);
-        }
-    }
-}
-
 template <int Size, int Vectors, class Visit>
 FASTSDE_INLINE void for_each_sum(Visit visit) {
     FASTSDE_UNROLL
-    for (int i = 0; i < Size; ++i) {
+    for (int v = 0; v < Vectors; ++v) {
         FASTSDE_UNROLL
-        for (int v = 0; v < Vectors; ++v) visit(i, v);
+        for (int i = 0; i < Size; ++i) visit(i, v);
     }
 }
 
-// Lays out weight[output * output_stride + input * input_stride] in the order `multiply` reads it.
-template <class T>
-void pack(T* packed, const T* weight, int outputs, int inputs, int64_t output_stride,
-          int64_t input_stride, int vectors) {
-    for_blocks(outputs, largest_block(vectors), [&](int first, int size) {
-        for (int input = 0; input < inputs; ++input) {
-            for (int i = 0; i < size; ++i)
-                *packed++ = weight[(first + i) * output_stride + input * input_stride];
-        }
-    });
+// sums[i][v] += scalars[i * Apart] * vectors[v * apart]
+template <int Apart, class V, int Size, int Vectors>
+FASTSDE_INLINE void accumulate(V (&sums)[Size][Vectors], const Lane<V>* scalars, const V* vectors,
+                               int64_t apart) {
+    V loaded[Vectors];
+    FASTSDE_UNROLL
+    for (int v = 0; v < Vectors; ++v) loaded[v] = vectors[v * apart];
+    FASTSDE_UNROLL
+    for (int i = 0; i < Size; ++i) {
+        const V scalar = splat<V>(scalars[i * Apart]);
+        FASTSDE_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[i][v] = multiply_add(scalar, loaded[v], sums[i][v]);
+    }
 }
 
+// Lays a matrix, or its transpose, out as one tile with columns in the lanes.
+template <class T>
+void pack(Vector<T>* panels, const T* matrix, int rows, int columns, int64_t stride,
+          bool transposed) {
+    if (!transposed) return load_rows(Tile{0, rows, rows, true}, panels, columns, matrix, stride);
+    for (int row = 0; row < rows; row += kLanes<T>, panels += columns) {
+        const Tile tile{0, smaller(kLanes<T>, rows - row), 1, false};
+        load_rows(tile, panels, columns, matrix + row * stride, stride);
+    }
+}
+
+// result[i, v] = epilogue(addend[i, v] + the sum over k of scalars[i, k] * vectors[k, v])
+//
+// With columns in the lanes, `scalars` is the tile and `vectors` the weight; with rows in the lanes
+// it is the other way round. Either way a sum runs through k in order, so both round alike.
 template <class T>
 struct Product {
+    // Panels of `height` vectors, with k in the lanes.
+    const Vector<T>* scalars;
+    int height, inputs;
+    const Vector<T>* vectors;
+    int count;
+    int64_t k_stride, v_stride;
+    // These three share their strides. The last two may be null.
     Vector<T>* result;
-    const Vector<T>* x;
-    const T* packed;
-    int outputs, inputs;
-    // Either may be null.
     const Vector<T>* addend;
     const Vector<T>* relu_output;
+    int64_t result_i_stride, result_v_stride;
     Epilogue epilogue;
 };
 
 template <class T, int Size, int Vectors>
-FASTSDE_OUTLINE void multiply_block(const Product<T>& product, int first) {
+FASTSDE_OUTLINE void multiply_block(const Product<T>& product, int first_i, int first_v,
+                                    Lookahead& lookahead) {
     using V = Vector<T>;
-    const int at = first * Vectors;
+    const int64_t i_stride = product.result_i_stride, v_stride = product.result_v_stride;
+    const int64_t corner = first_i * i_stride + first_v * v_stride;
     V sums[Size][Vectors];
-    const auto each = [](auto visit) FASTSDE_INLINE_LAMBDA { for_each_sum<Size, Vectors>(visit); };
-    if (product.addend) {
-        each([&](int i, int v) { sums[i][v] = product.addend[at + i * Vectors + v]; });
-    } else {
-        each([&](int i, int v) { sums[i][v] = V{}; });
+    // Walks a pointer: a table of all the offsets would not fit the registers.
+    const auto each = [&](auto* start, auto visit) FASTSDE_INLINE_LAMBDA {
+        FASTSDE_UNROLL
+        for (int i = 0; i < Size; ++i) {
+            FASTSDE_UNROLL
+            for (int v = 0; v < Vectors; ++v) visit(sums[i][v], start[v * v_stride]);
+            if (i + 1 < Size) start = opaque(start + i_stride);
+        }
+    };
+    for_each_sum<Size, Vectors>([&](int i, int v) { sums[i][v] = V{}; });
+    if (product.addend) each(product.addend + corner, [](V& sum, const V& x) { sum = x; });
+
+    const V* panel = product.scalars + first_i;
+    const int64_t k_stride = product.k_stride, apart = product.v_stride;
+    const V* vectors = product.vectors + first_v * apart;
+    for (int left = product.inputs; left > 0; left -= kLanes<T>, panel += product.height) {
+        if (left % 16 < kLanes<T>) lookahead.fetch();
+        const T* scalars = reinterpret_cast<const T*>(panel);
+        const T* const end = opaque(scalars + smaller(left, kLanes<T>));
+        do {
+            accumulate<kLanes<T>>(sums, scalars, vectors, apart);
+            vectors += k_stride;
+        } while (++scalars < end);
     }
-    accumulate<1, Size, Vectors>(sums, product.packed + int64_t{first} * product.inputs, product.x,
-                                 product.inputs);
-    V* const result = product.result + at;
+
     if (product.epilogue == Epilogue::relu) {
-        each([&](int i, int v) { result[i * Vectors + v] = sums[i][v] < 0 ? V{} : sums[i][v]; });
+        for_each_sum<Size, Vectors>([&](int i, int v) { sums[i][v] = relu(sums[i][v]); });
     } else if (product.epilogue == Epilogue::relu_slope) {
-        const V* const output = product.relu_output + at;
-        each([&](int i, int v) {
-            result[i * Vectors + v] = output[i * Vectors + v] <= 0 ? V{} : sums[i][v];
+        each(product.relu_output + corner, [](V& sum, const V& y) { sum = y <= 0 ? V{} : sum; });
+    }
+    each(product.result + corner, [](V& sum, V& target) { target = sum; });
+}
+
+// The vectors of a block stay in the nearest cache while the scalars pass by.
+template <class T, int Largest, int Vectors>
+FASTSDE_INLINE void multiply_vectors(const Product<T>& product, int& first_v,
+                                     Lookahead& lookahead) {
+    for (; first_v + Vectors <= product.count; first_v += Vectors) {
+        for_blocks<Largest>(product.height, [&](int first, int size) {
+            with_constant<Largest>(size, [&](auto constant) {
+                multiply_block<T, constant, Vectors>(product, first, first_v, lookahead);
+            });
         });
-    } else {
-        each([&](int i, int v) { result[i * Vectors + v] = sums[i][v]; });
     }
 }
 
-template <class T, int Vectors>
-void multiply(const Product<T>& product) {
-    constexpr int largest = largest_block(Vectors);
-    for_blocks(product.outputs, largest, [&](int first, int size) {
-        with_constant<largest>(
-            size, [&](auto constant) { multiply_block<T, constant, Vectors>(product, first); });
-    });
-}
-
-// Several steps' rows are gathered first, so that the gradient is read and written less often.
 template <class T>
-constexpr int kPendingRows = 8 * kLanes<T>;
+FASTSDE_OUTLINE void multiply(const Product<T>& product, Lookahead& lookahead) {
+    int first_v = 0;
+    // With few rows, only more vectors give enough sums that do not wait for each other.
+    if (product.height <= 3) multiply_vectors<T, 3, 4>(product, first_v, lookahead);
+    // The sums of a block fill the registers, but for its vectors and one scalar.
+    multiply_vectors<T, kVectorRegisters == 32 ? 12 : 6, 2>(product, first_v, lookahead);
+    multiply_vectors<T, 8, 1>(product, first_v, lookahead);
+}
 
 // gradient += the sum over rows of outer(left, right)
 template <class T>
-struct OuterProducts {
-    // [pairs of vectors of columns][height][2], so that a flush walks straight through it.
-    Vector<T>* gradient;
-    int height, width;
-    // [height][kPendingRows]
-    T* left;
-    // [pairs of vectors of columns][kPendingRows][2]
-    Vector<T>* right;
-    int32_t& pending;
+class OuterProducts {
+    using V = Vector<T>;
+    // A block's scalars are neighbouring lanes of one vector.
+    static constexpr int kSize =
+        kLanes<T> < kVectorRegisters / 4 ? kLanes<T> : kVectorRegisters / 4;
 
-    FASTSDE_OUTLINE void add(Tile tile, const Vector<T>* new_left,
-                             const Vector<T>* new_right) const {
-        if (pending + tile.vectors * kLanes<T> > kPendingRows<T>) flush();
-        T* const lefts = left + pending;
-        for (int64_t i = 0; i < height; ++i) {
-            store(lefts + i * kPendingRows<T>, new_left[i * tile.vectors]);
-            if (tile.vectors == 2)
-                store(lefts + i * kPendingRows<T> + kLanes<T>, new_left[2 * i + 1]);
+  public:
+    OuterProducts(const Operand& weight, const Share& share, int32_t& pending)
+        : sums_(weight.sums), space_(static_cast<T*>(share.space)), pending_(pending) {}
+
+    // Few rows wait for those of later steps, so that the gradient is read and written less often.
+    void add(Tile tile, const V* left, const V* right, Lookahead& lookahead) const {
+        if (sums_.transposed) {
+            const V* const other = left;
+            left = right, right = other;
         }
-        Vector<T>* const rights = right + 2 * pending;
-        write_rows<T>(
-            tile, width, [=](int i) { return new_right[i]; },
-            [=](int row, int column, int, Vector<T> values) FASTSDE_INLINE_LAMBDA {
-                const int vector = static_cast<unsigned>(column) / kLanes<T>;
-                rights[(vector & ~1) * kPendingRows<T> + 2 * row + (vector & 1)] = values;
-            });
-        pending += tile.rows;
+        if (tile.columns_in_lanes && tile.rows >= kPendingRows / 4)
+            return multiply_out(left, right, tile.depth, tile.rows, lookahead);
+        if (pending_ + tile.rows > kPendingRows) flush(lookahead);
+        copy_to_panels<T>(tile, left, sums_.height, at(sums_.left) + pending_, kPendingRows);
+        copy_to_panels<T>(tile, right, sums_.width, at(sums_.right) + pending_, kPendingRows);
+        pending_ += tile.rows;
     }
 
-    void flush() const {
-        int column = 0;
-        for (; column + kLanes<T> < width; column += 2 * kLanes<T>) flush_columns<2>(column);
-        if (column < width) flush_columns<1>(column);
-        pending = 0;
+    void flush(Lookahead& lookahead) const {
+        multiply_out(at(sums_.left), at(sums_.right), kPendingRows, pending_, lookahead);
+        pending_ = 0;
     }
 
   private:
-    template <int Vectors>
-    void flush_columns(int column) const {
-        constexpr int largest = largest_block(Vectors);
-        for_blocks(height, largest, [&](int first, int size) {
-            with_constant<largest>(
-                size, [&](auto constant) { flush_block<constant, Vectors>(first, column); });
+    V* at(int64_t offset) const { return reinterpret_cast<V*>(space_ + offset); }
+
+    FASTSDE_OUTLINE void multiply_out(const V* left, const V* right, int64_t depth, int rows,
+                                      Lookahead& lookahead) const {
+        for_blocks<3>(vectors_for<T>(sums_.width), [&](int first, int size) {
+            with_constant<3>(size, [&](auto constant) {
+                multiply_strip<constant>(at(sums_.total) + first * sums_.stride, left,
+                                         right + first * depth, depth, rows, lookahead);
+            });
         });
     }
 
-    template <int Size, int Vectors>
-    FASTSDE_OUTLINE void flush_block(int64_t first, int column) const {
-        using V = Vector<T>;
-        V sums[Size][Vectors];
-        for_each_sum<Size, Vectors>([&](int i, int v) { sums[i][v] = V{}; });
-        accumulate<kPendingRows<T>, 1, 2>(sums, left + first * kPendingRows<T>,
-                                          right + column / kLanes<T> * kPendingRows<T>, pending);
-        V* const corner = gradient + int64_t{column} / kLanes<T> * height + 2 * first;
-        for_each_sum<Size, Vectors>([&](int i, int v) { corner[2 * i + v] += sums[i][v]; });
+    template <int Vectors>
+    FASTSDE_OUTLINE void multiply_strip(V* total, const V* left, const V* right, int64_t depth,
+                                        int rows, Lookahead& lookahead) const {
+        const int64_t stride = sums_.stride;
+        const unsigned height = sums_.height;
+        for (unsigned first = 0; first < height; first += kSize, total += kSize) {
+            lookahead.fetch();
+            V sums[kSize][Vectors];
+            for_each_sum<kSize, Vectors>([&](int i, int v) { sums[i][v] = V{}; });
+            const T* scalars =
+                reinterpret_cast<const T*>(left + first / kLanes<T> * depth) + first % kLanes<T>;
+            const V* vectors = right;
+            do {
+                accumulate<1>(sums, scalars, vectors, depth);
+                scalars += kLanes<T>;
+            } while (++vectors < right + rows);
+            for_each_sum<kSize, Vectors>(
+                [&](int i, int v) { total[v * stride + i] += sums[i][v]; });
+        }
     }
+
+    const PartialSums& sums_;
+    T* const space_;
+    int32_t& pending_;
 };
 
 }  // namespace

@@ -1,7 +1,13 @@
-// A tile holds each column of a value as one or two vectors, with one batch row in each lane.
+// A tile is some batch rows of every value. A value is a run of panels, each of `depth` vectors,
+// and there are two ways to fill them:
 //
-// So any width fills its vectors, sums and slices of columns move whole vectors, and a product
-// needs only broadcast weights. The price is a transposition wherever rows enter or leave.
+// Columns in the lanes: a panel is one vector's worth of columns, with a vector for each row. Any
+// number of rows fills its vectors, and rows enter and leave as they are stored.
+//
+// Rows in the lanes: a panel is one column. Any width fills its vectors, and slices and sums of
+// columns move whole vectors. The price is a transposition wherever rows enter or leave.
+//
+// Lanes past the last column or row hold anything at all, and must never reach a result.
 #pragma once
 
 #include "cpu/vector.h"
@@ -11,59 +17,90 @@ namespace {
 
 struct Tile {
     int64_t first_row;
-    // Lanes past these hold anything at all, and must never reach a result.
     int rows;
-    int vectors;
+    int depth;
+    bool columns_in_lanes;
 };
 
-// Calls visit(column, count) for each block of a vector's worth of columns.
+template <class T>
+FASTSDE_INLINE int vectors_for(int count) {
+    return static_cast<unsigned>(count + kLanes<T> - 1) / kLanes<T>;
+}
+
+template <class T>
+FASTSDE_INLINE int panels_of(Tile tile, int width) {
+    return tile.columns_in_lanes ? vectors_for<T>(width) : width;
+}
+
+FASTSDE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
+
+// Transposes `inputs` vectors, padded with zeros, and stores or adds the first `outputs`.
+template <class T>
+FASTSDE_OUTLINE void transpose_block(Vector<T>* target, int64_t target_stride, int outputs,
+                                     const Vector<T>* source, int64_t source_stride, int inputs,
+                                     bool add = false) {
+    Vector<T> block[kLanes<T>];
+    FASTSDE_UNROLL
+    for (int i = 0; i < kLanes<T>; ++i)
+        block[i] = i < inputs ? source[i * source_stride] : Vector<T>{};
+    transpose<T>(block);
+    FASTSDE_UNROLL
+    for (int i = 0; i < kLanes<T>; ++i) {
+        if (i >= outputs) break;
+        Vector<T>& slot = target[i * target_stride];
+        slot = add ? slot + block[i] : block[i];
+    }
+}
+
+// Calls visit(first row, rows, column, count) for blocks of at most a vector's worth of columns.
+// With rows in the lanes, a block is also at most a vector's worth of rows, or none.
 template <class T, class Visit>
-FASTSDE_INLINE void for_column_blocks(int width, Visit visit) {
-    int column = 0;
-    for (; column + kLanes<T> <= width; column += kLanes<T>) visit(column, kLanes<T>);
-    if (column < width) visit(column, width - column);
+FASTSDE_INLINE void for_tile_blocks(Tile tile, int width, Visit visit) {
+    const int height = tile.columns_in_lanes ? tile.rows : kLanes<T>;
+    const int end = tile.columns_in_lanes ? tile.rows : tile.depth * kLanes<T>;
+    for (int first = 0; first < end; first += height) {
+        const int rows = smaller(height, tile.rows - first);
+        for (int column = 0; column < width; column += kLanes<T>)
+            visit(first, rows, column, smaller(kLanes<T>, width - column));
+    }
+}
+
+// Where the block that starts at this row and column lies in a value.
+template <class T>
+FASTSDE_INLINE int64_t block_start(Tile tile, int first_row, int column) {
+    return int64_t{panels_of<T>(tile, column)} * tile.depth + vectors_for<T>(first_row);
 }
 
 // Fills `target`, or adds to it, from read(row in the tile, column, count).
 template <class T, bool Add = false, class Read>
 FASTSDE_INLINE void read_rows(Tile tile, Vector<T>* target, int width, Read read) {
-    for (int vector = 0; vector < tile.vectors; ++vector) {
-        for_column_blocks<T>(width, [&](int column, int count) FASTSDE_INLINE_LAMBDA {
-            Vector<T> block[kLanes<T>];
-            FASTSDE_UNROLL
-            for (int lane = 0; lane < kLanes<T>; ++lane) {
-                const int row = vector * kLanes<T> + lane;
-                block[lane] = row < tile.rows ? read(row, column, count) : Vector<T>{};
-            }
-            transpose<T>(block);
-            FASTSDE_UNROLL
-            for (int i = 0; i < kLanes<T>; ++i) {
-                if (i >= count) continue;
-                Vector<T>& slot = target[(column + i) * tile.vectors + vector];
-                slot = Add ? slot + block[i] : block[i];
-            }
-        });
-    }
+    const auto visit = [&](int first, int rows, int column, int count) FASTSDE_INLINE_LAMBDA {
+        Vector<T> block[kLanes<T>];
+        Vector<T>* const place = target + block_start<T>(tile, first, column);
+        Vector<T>* const by_row = tile.columns_in_lanes ? place : block;
+        for (int row = 0; row < rows; ++row) {
+            const Vector<T> values = read(first + row, column, count);
+            by_row[row] = Add && tile.columns_in_lanes ? by_row[row] + values : values;
+        }
+        if (!tile.columns_in_lanes)
+            transpose_block<T>(place, tile.depth, count, block, 1, rows, Add);
+    };
+    for_tile_blocks<T>(tile, width, visit);
 }
 
-// Passes get(index of a vector) to write(row in the tile, column, count, values), zero-padded.
-template <class T, class Get, class Write>
-FASTSDE_INLINE void write_rows(Tile tile, int width, Get get, Write write) {
-    for (int vector = 0; vector < tile.vectors; ++vector) {
-        for_column_blocks<T>(width, [&](int column, int count) FASTSDE_INLINE_LAMBDA {
-            Vector<T> block[kLanes<T>];
-            FASTSDE_UNROLL
-            for (int i = 0; i < kLanes<T>; ++i) {
-                block[i] = i < count ? get((column + i) * tile.vectors + vector) : Vector<T>{};
-            }
-            transpose<T>(block);
-            FASTSDE_UNROLL
-            for (int lane = 0; lane < kLanes<T>; ++lane) {
-                const int row = vector * kLanes<T> + lane;
-                if (row < tile.rows) write(row, column, count, block[lane]);
-            }
-        });
-    }
+// Calls write(row in the tile, column, count, values) for all of `source`.
+template <class T, class Write>
+FASTSDE_INLINE void write_rows(Tile tile, const Vector<T>* source, int width, Write write) {
+    const auto visit = [&](int first, int rows, int column, int count) FASTSDE_INLINE_LAMBDA {
+        Vector<T> block[kLanes<T>];
+        const Vector<T>* by_row = source + block_start<T>(tile, first, column);
+        if (!tile.columns_in_lanes) {
+            transpose_block<T>(block, 1, rows, by_row, tile.depth, count);
+            by_row = block;
+        }
+        for (int row = 0; row < rows; ++row) write(first + row, column, count, by_row[row]);
+    };
+    for_tile_blocks<T>(tile, width, visit);
 }
 
 // In the rest, `rows` points at the tile's first row.
@@ -85,9 +122,34 @@ FASTSDE_OUTLINE void add_scaled_rows(Tile tile, Vector<T>* target, int width, co
                        });
 }
 
-template <class T, class Get>
-FASTSDE_INLINE void store_rows(Tile tile, int width, T* rows, int64_t stride, Get get) {
-    write_rows<T>(tile, width, get,
+// The sum over terms of basis[term] * rows[term].
+template <class T, int Terms>
+FASTSDE_OUTLINE void combine_rows(Tile tile, Vector<T>* target, int width, const T* const* rows,
+                                  const int64_t* row_strides, const T* basis) {
+    using V = Vector<T>;
+    V weights[Terms];
+    const T* starts[Terms];
+    int64_t strides[Terms];
+    for (int term = 0; term < Terms; ++term) {
+        weights[term] = splat<V>(basis[term]);
+        starts[term] = rows[term];
+        strides[term] = row_strides[term];
+    }
+    read_rows<T>(tile, target, width, [&](int row, int column, int count) FASTSDE_INLINE_LAMBDA {
+        V sum{};
+        FASTSDE_UNROLL
+        for (int term = 0; term < Terms; ++term) {
+            const V values = load(starts[term] + row * strides[term] + column, count);
+            sum = multiply_add(values, weights[term], sum);
+        }
+        return sum;
+    });
+}
+
+template <class T>
+FASTSDE_OUTLINE void store_rows(Tile tile, const Vector<T>* source, int width, T* rows,
+                                int64_t stride) {
+    write_rows<T>(tile, source, width,
                   [=](int row, int column, int count, Vector<T> values) FASTSDE_INLINE_LAMBDA {
                       store(rows + row * stride + column, values, count);
                   });
@@ -96,54 +158,103 @@ FASTSDE_INLINE void store_rows(Tile tile, int width, T* rows, int64_t stride, Ge
 template <class T>
 FASTSDE_OUTLINE void add_to_rows(Tile tile, const Vector<T>* source, int width, T* rows,
                                  int64_t stride, T scale) {
-    write_rows<T>(
-        tile, width, [=](int i) { return source[i] * scale; },
-        [=](int row, int column, int count, Vector<T> values) FASTSDE_INLINE_LAMBDA {
-            T* target = rows + row * stride + column;
-            store(target, load(target, count) + values, count);
-        });
+    write_rows<T>(tile, source, width,
+                  [=](int row, int column, int count, Vector<T> values) FASTSDE_INLINE_LAMBDA {
+                      T* target = rows + row * stride + column;
+                      store(target, load(target, count) + values * scale, count);
+                  });
 }
 
-// Adds the sum over the tile's rows to `sums`, which is padded to whole vectors.
+// Copies `source` to panels of `depth` vectors that have columns in the lanes.
 template <class T>
-FASTSDE_OUTLINE void add_column_sums(Tile tile, const Vector<T>* source, int width, T* sums) {
-    using V = Vector<T>;
-    const auto first = first_lanes<V>(tile.rows), second = first_lanes<V>(tile.rows - kLanes<T>);
-    const int last = tile.vectors - 1;
-    for_column_blocks<T>(width, [&](int column, int count) FASTSDE_INLINE_LAMBDA {
-        V block[kLanes<T>];
-        FASTSDE_UNROLL
-        for (int i = 0; i < kLanes<T>; ++i) {
-            const V* pair = source + (column + (i < count ? i : 0)) * tile.vectors;
-            block[i] = (first ? pair[0] : V{}) + (second ? pair[last] : V{});
-        }
-        transpose<T>(block);
-        FASTSDE_UNROLL
-        for (int span = kLanes<T> / 2; span > 0; span >>= 1) {
-            FASTSDE_UNROLL
-            for (int i = 0; i < span; ++i) block[i] += block[i + span];
-        }
-        store(sums + column, load(sums + column) + block[0]);
+FASTSDE_OUTLINE void copy_to_panels(Tile tile, const Vector<T>* source, int width,
+                                    Vector<T>* panels, int64_t depth) {
+    for_tile_blocks<T>(tile, width, [=](int first, int rows, int column, int count) {
+        const Vector<T>* const block = source + block_start<T>(tile, first, column);
+        Vector<T>* const target = panels + vectors_for<T>(column) * depth + first;
+        if (!tile.columns_in_lanes)
+            return transpose_block<T>(target, 1, rows, block, tile.depth, count);
+        for (int row = 0; row < rows; ++row) target[row] = block[row];
     });
 }
 
-// The sum over terms of basis[term] * rows[term]. The rows `ahead` are fetched for the next step.
-template <class T, int Terms>
-FASTSDE_OUTLINE void combine_rows(Tile tile, Vector<T>* target, int width, const T* const* rows,
-                                  const int64_t* strides, const int64_t* ahead, const T* basis) {
+// Adds the sum over the tile's rows to `sums`.
+template <class T>
+FASTSDE_OUTLINE void add_column_sums(Tile tile, const Vector<T>* source, int width,
+                                     Vector<T>* sums) {
     using V = Vector<T>;
-    V weights[Terms];
-    for (int term = 0; term < Terms; ++term) weights[term] = splat<V>(basis[term]);
-    read_rows<T>(tile, target, width, [&](int row, int column, int count) FASTSDE_INLINE_LAMBDA {
-        V sum{};
-        FASTSDE_UNROLL
-        for (int term = 0; term < Terms; ++term) {
-            const T* source = rows[term] + row * strides[term] + column;
-            __builtin_prefetch(source + ahead[term], 0, 2);
-            sum = multiply_add(load(source, count), weights[term], sum);
+    for (int column = 0; column < width; column += kLanes<T>) {
+        const V* by_row = source + block_start<T>(tile, 0, column);
+        int rows = tile.rows;
+        V block[kLanes<T>];
+        if (!tile.columns_in_lanes) {
+            const auto first = first_lanes<V>(rows), second = first_lanes<V>(rows - kLanes<T>);
+            const int count = smaller(kLanes<T>, width - column);
+            for (int i = 0; i < count; ++i, by_row += tile.depth)
+                block[i] = (first ? by_row[0] : V{}) + (second ? by_row[tile.depth - 1] : V{});
+            rows = smaller(rows, kLanes<T>);
+            transpose_block<T>(block, 1, rows, block, 1, count);
+            by_row = block;
         }
-        return sum;
-    });
+        V even = rows % 2 ? by_row[rows - 1] : V{}, odd{};
+        for (int row = 0; row + 1 < rows; row += 2) even += by_row[row], odd += by_row[row + 1];
+        *sums++ += even + odd;
+    }
+}
+
+template <class V>
+FASTSDE_INLINE void fill(V* target, int64_t count, V value) {
+    for (int64_t i = 0; i < count; ++i) target[i] = value;
+}
+
+// The same `row` in each row of the tile.
+template <class T>
+FASTSDE_OUTLINE void repeat_row(Tile tile, Vector<T>* target, int width, const T* row) {
+    if (tile.columns_in_lanes && width > 1) {
+        for (int column = 0; column < width; column += kLanes<T>, target += tile.depth)
+            fill(target, tile.depth, load(row + column, smaller(kLanes<T>, width - column)));
+    } else {
+        for (int column = 0; column < width; ++column, target += tile.depth)
+            fill(target, tile.depth, splat<Vector<T>>(row[column]));
+    }
+}
+
+// A value of width 1 meets wider ones, so with columns in the lanes it must be in every lane.
+template <class V>
+FASTSDE_INLINE void spread_if_single(Tile tile, V* value, int width) {
+    if (width != 1 || !tile.columns_in_lanes) return;
+    for (int row = 0; row < tile.depth; ++row) value[row] = splat<V>(value[row][0]);
+}
+
+// Column j of the result is the sum of x's columns sources[starts[j]] to sources[starts[j + 1] -
+// 1].
+template <class T>
+FASTSDE_OUTLINE void regroup(Tile tile, Vector<T>* result, int width, const Vector<T>* x,
+                             const int32_t* starts, const int32_t* sources) {
+    const int64_t depth = tile.depth;
+    if (tile.columns_in_lanes) {
+        fill(result, vectors_for<T>(width) * depth, Vector<T>{});
+        const auto top = [=](unsigned column) {
+            return column / kLanes<T> * kLanes<T> * depth + column % kLanes<T>;
+        };
+        for (int column = 0; column < width; ++column) {
+            T* const sums = reinterpret_cast<T*>(result) + top(column);
+            for (int32_t i = starts[column]; i < starts[column + 1]; ++i) {
+                const T* const terms = reinterpret_cast<const T*>(x) + top(sources[i]);
+                for (int64_t at = 0; at < depth * kLanes<T>; at += kLanes<T>) sums[at] += terms[at];
+            }
+        }
+        return;
+    }
+    for (int column = 0; column < width; ++column, result += depth) {
+        Vector<T> first{}, last{};
+        for (int32_t i = starts[column]; i < starts[column + 1]; ++i) {
+            first += x[sources[i] * depth];
+            last += x[sources[i] * depth + depth - 1];
+        }
+        result[0] = first;
+        result[depth - 1] = last;
+    }
 }
 
 }  // namespace

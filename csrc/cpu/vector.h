@@ -58,6 +58,13 @@ FASTSDE_INLINE V splat(Lane<V> value) {
     return value - V{};
 }
 
+// The same pointer, of which the optimiser knows nothing.
+template <class P>
+FASTSDE_INLINE P* opaque(P* pointer) {
+    asm("" : "+r"(pointer));
+    return pointer;
+}
+
 template <class V, class Function>
 FASTSDE_INLINE V lane_by_lane(Function function) {
     V result{};
@@ -100,6 +107,13 @@ FASTSDE_INLINE V multiply_add(V a, V b, V c) {
 #endif
 }
 
+// NaN stays NaN.
+template <class V>
+FASTSDE_INLINE V relu(V x) {
+    const V zero{};
+    return zero > x ? zero : x;
+}
+
 template <class V>
 FASTSDE_INLINE V square_root(V x) {
 #if defined(FASTSDE_INTRINSIC) && FASTSDE_VECTOR_BYTES < 64
@@ -114,6 +128,12 @@ FASTSDE_INLINE V square_root(V x) {
         return _mm512_maskz_sqrt_ps(0xFFFF, x);
     } else {
         return _mm512_maskz_sqrt_pd(0xFF, x);
+    }
+#elif defined(__aarch64__) && FASTSDE_VECTOR_BYTES == 16
+    if constexpr (kIsSingle<V>) {
+        return vsqrtq_f32(x);
+    } else {
+        return vsqrtq_f64(x);
     }
 #else
     return lane_by_lane<V>([&](int lane) { return static_cast<Lane<V>>(__builtin_sqrt(x[lane])); });
@@ -130,6 +150,9 @@ FASTSDE_INLINE Vector<uint64_t> multiply_low_words(Vector<uint64_t> words, uint3
 #else
     return reinterpret_cast<Vector<uint64_t>>(FASTSDE_INTRINSIC(mul_epu32)(a, b));
 #endif
+#elif defined(__aarch64__) && FASTSDE_VECTOR_BYTES == 16
+    const uint32x2_t low = vmovn_u64(reinterpret_cast<uint64x2_t>(words));
+    return reinterpret_cast<Vector<uint64_t>>(vmull_n_u32(low, factor));
 #else
     return (words & 0xFFFFFFFFu) * uint64_t{factor};
 #endif
@@ -168,10 +191,18 @@ FASTSDE_INLINE void store(T* target, Vector<T> values, int count = kLanes<T>) {
         std::memcpy(target, &values, sizeof values);
         return;
     }
+#if defined(FASTSDE_INTRINSIC) && FASTSDE_VECTOR_BYTES == 64
+    if constexpr (kIsSingle<Vector<T>>) {
+        _mm512_mask_storeu_ps(target, static_cast<__mmask16>((1u << count) - 1), values);
+    } else {
+        _mm512_mask_storeu_pd(target, static_cast<__mmask8>((1u << count) - 1), values);
+    }
+#else
     FASTSDE_UNROLL
     for (int lane = 0; lane < kLanes<T> - 1; ++lane) {
         if (lane < count) target[lane] = values[lane];
     }
+#endif
 }
 
 // Lane i of the result is lane Pick::of(i) of a followed by b.

@@ -178,6 +178,20 @@ FASTSDE_INLINE V log1p(V x) {
     return log(sum) + (abs(lost) < 1 ? lost : V{});
 }
 
+// log(1 + e^x). 5 ULP.
+template <class V>
+FASTSDE_INLINE V log1p_exp(V x) {
+    V rounded;
+    // Beyond the limit the power of two is zero, as the result would nearly be.
+    const V limit = -kExponentBias<V> * number<V>(0.693147180559945309), below = -abs(x);
+    const V reduced = reduced_expm1(limit > below ? limit : below, rounded);
+    const V power = power_of_two(rounded), small = fma(power, reduced, power);
+    // log(1 + small) = 2 atanh(s), and 2 s = small - s small.
+    const V s = small / (small + 2), square = s * s;
+    const V tail = fma(square, series<atanh_term, (kIsSingle<V> ? 6 : 15)>(square), -small);
+    return relu(x) + fma(s, tail, small);
+}
+
 // The sine and cosine of r + n pi / 2, for |r| <= pi / 4 and n in the low bits of `rounded`.
 template <class V>
 FASTSDE_INLINE void sin_and_cos(V r, V rounded, V& sine, V& cosine) {

@@ -22,6 +22,9 @@ FASTSDE_UNARY(__noinline__, cos, cos)
 FASTSDE_UNARY(__noinline__, erf, erf)
 #undef FASTSDE_UNARY
 
+static __device__ __forceinline__ float log1p_exp(float x) { return log1p(exp(x)); }
+static __device__ __forceinline__ double log1p_exp(double x) { return log1p(exp(x)); }
+
 static __device__ __noinline__ float pow(float x, float y) { return ::powf(x, y); }
 static __device__ __noinline__ double pow(double x, double y) { return ::pow(x, y); }
 

@@ -32,8 +32,10 @@
     X(erf, 1, math::erf(a))                                       \
     X(tanh, 1, math::tanh(a))                                     \
     X(sigmoid, 1, one / (one + math::exp(-a)))                    \
+    X(softplus, 1, a > 20 * one ? a : math::log1p_exp(a))         \
     X(relu, 1, a < zero ? zero : a)                               \
     X(relu_slope, 2, a <= zero ? zero : b)                        \
+    X(softplus_slope, 2, a > 20 * one ? b : -b * math::expm1(-a)) \
     X(tanh_slope, 2, b * math::fma(-a, a, one))
 
 #define FASTSDE_STRUCTURAL(X)                                                     \

@@ -1,20 +1,27 @@
 """The `cpu` backend: the engine in csrc/cpu."""
 
+import ctypes
 import functools
 import os
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import fastsde._cpu as _cpu
+from fastsde.backends import cpu_tiles
 from fastsde.backends.encoding import encode
 from fastsde.backends.interface import Job, JumpStep, Layout
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
-from fastsde.program.plan import Plan
+from fastsde.program.plan import Plan, padded_width
 
 _ALIGNMENT = 64
+_FIRST_PROCESS = os.getpid()
+# Among a Linux process's flags: it was forked, and has not started another program since.
+_PF_FORKNOEXEC = 0x40
 
 
 def instruction_sets() -> list[str]:
@@ -36,13 +43,9 @@ class CpuBackend:
     def prepare(self, plan: Plan, batch: int, dtype: torch.dtype, device: torch.device) -> Layout:
         name = instruction_set()
         lanes = _cpu.vector_bytes[name] // dtype.itemsize
-        # Two vectors of rows use each weight twice, which pays unless it leaves threads idle.
-        vectors = 2 if batch > lanes * torch.get_num_threads() else 1
-        return Layout(vectors * lanes, name)
+        return cpu_tiles.choose(plan, batch, lanes, torch.get_num_threads(), name)
 
     def forward(self, job: Job, states: list[Tensor], trajectory: Tensor) -> None:
-        for fresh in (job.memory, trajectory):
-            _cpu.prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
         _run(job, job.plan.forward, None, states, trajectory, {})
 
     def backward(
@@ -57,9 +60,7 @@ class CpuBackend:
         pass
 
     def jump(self, step: JumpStep) -> None:
-        for fresh in (step.state, step.drift) if step.backward else (step.next,):
-            _cpu.prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
-        _cpu.jump(step.pack(), instruction_set(), torch.get_num_threads())
+        _cpu.jump(instruction_set(), *_threads(), step.pack())
 
 
 def for_device(device: torch.device) -> CpuBackend:
@@ -68,18 +69,47 @@ def for_device(device: torch.device) -> CpuBackend:
     return CpuBackend()
 
 
+def spin(rounds: int) -> float:
+    """Keeps every thread at the processor's peak for a while, and returns the flops done."""
+    return float(_cpu.spin(instruction_sets()[0], *_threads(), rounds))
+
+
+def _threads() -> tuple[int, int]:
+    return torch.get_num_threads(), _openmp(os.getpid())
+
+
+@functools.lru_cache(maxsize=1)
+def _openmp(process: int) -> int:
+    """Where torch's OpenMP runtime starts work on its threads, or 0 if the engine needs its own.
+
+    After a fork, GNU's runtime waits for ever on threads that only the parent has.
+    """
+    if process != _FIRST_PROCESS or _was_forked():
+        return 0
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return 0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0
+
+
+def _was_forked() -> bool:
+    """Even before this module was imported. Elsewhere torch has LLVM's runtime, which recovers."""
+    status = Path("/proc/self/stat")
+    if sys.platform != "linux" or not status.exists():
+        return False
+    return bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
+
+
 @functools.lru_cache(maxsize=1024)
-def _code(program: Program | None) -> Any:
-    return program and _cpu.Code(*encode(program, _cpu.opcodes))
-
-
-def _describe(array: Tensor, gradient: Tensor | None = None) -> tuple[Any, ...]:
-    return (
-        array.data_ptr(),
-        array.shape,
-        array.stride(),
-        0 if gradient is None else gradient.data_ptr(),
+def _code(program: Program, tape_widths: tuple[int, ...], alignment: int) -> Any:
+    """`program`, encoded with each value on the tape moved to a multiple of `alignment`."""
+    moved, old, new = {}, 0, 0
+    for width in tape_widths:
+        moved[old,] = (new,)
+        old, new = old + width, new + padded_width([width], alignment)
+    nodes = tuple(
+        node._replace(detail=moved[node.detail]) if node.op in ("save", "restore") else node
+        for node in program.nodes
     )
+    return _cpu.Code(*encode(Program(nodes, program.next_states), _cpu.opcodes, alignment))
 
 
 def _run(
@@ -90,25 +120,32 @@ def _run(
     trajectory: Tensor,
     gradients: dict[int, Tensor],
 ) -> None:
-    schedule = job.schedule
-    _cpu.run(
-        instruction_set=job.layout.variant,
-        element_size=trajectory.element_size(),
-        threads=torch.get_num_threads(),
-        forward=_code(forward),
-        backward=_code(backward),
-        arrays=[_describe(array, gradients.get(i)) for i, array in enumerate(job.arrays)],
-        states=[state.data_ptr() for state in states],
-        trajectory=_describe(trajectory),
-        memory=job.memory.data_ptr() if job.memory.numel() else 0,
-        keeps_tape=job.plan.keeps_tape,
-        tape_width=job.plan.tape_width,
-        segment=job.segment,
-        tile_rows=job.layout.tile_rows,
-        steps=schedule.steps,
-        first_step=schedule.first_step,
-        output_starts=schedule.output_starts.data_ptr(),
-        output_weights=schedule.output_weights.data_ptr(),
-        seed=schedule.seed.data_ptr(),
-        allocate=lambda size: trajectory.new_empty(size, dtype=torch.uint8),
+    plan, schedule, alignment = job.plan, job.schedule, job.layout.tile_columns
+    # In the order that `solve` in csrc/cpu/engine.cpp reads them.
+    numbers = [
+        trajectory.element_size(),
+        alignment > 1,
+        cpu_tiles.rows_of_tile(job.layout, trajectory.shape[1]),
+        plan.keeps_tape,
+        padded_width(plan.tape_widths, alignment),
+        job.segment,
+        schedule.steps,
+        schedule.first_step,
+        schedule.output_starts.data_ptr(),
+        schedule.output_weights.data_ptr(),
+        schedule.seed.data_ptr(),
+        job.memory.data_ptr(),
+        job.memory.nbytes,
+        *map(Tensor.data_ptr, states),
+    ]
+    for position, array in enumerate([trajectory, *job.arrays], -1):
+        gradient = gradients[position].data_ptr() if position in gradients else 0
+        strides = array.stride()
+        numbers += (array.data_ptr(), gradient, len(strides), *array.shape, *strides)
+    _cpu.solve(
+        job.layout.variant[0],
+        *_threads(),
+        forward and _code(forward, plan.tape_widths, alignment),
+        backward and _code(backward, plan.tape_widths, alignment),
+        numbers,
     )

@@ -2,7 +2,7 @@
 
 import collections
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fastsde.program.graph import Node, Program, prune
@@ -36,38 +36,16 @@ def encode(program: Program, opcodes: Sequence[str], alignment: int = 1) -> Code
     nodes, state_count = program.nodes, len(program.next_states)
     invariant = program.invariant_nodes()
     order = sorted(range(len(nodes)), key=lambda p: (p >= state_count, p not in invariant))
-    last_use = {arg: position for position in order for arg in nodes[position].args}
-    pinned = {*range(state_count), *invariant, *program.next_states}
+    on_tape, implied = _tape_places(program)
+    registers, columns = _allocate_registers(program, order, on_tape.keys(), alignment)
+    places = on_tape | registers
 
-    places: dict[int, int] = {}
-    skipped = set(range(state_count))
-    for position, node in enumerate(nodes):
-        if node.op == "restore" or (node.op == "save" and node.args[0] >= state_count):
-            places[node.args[0] if node.args else position] = ON_TAPE + node.detail[0]
-            skipped.add(position)
-    pinned.update(places)
-
-    free: dict[int, list[int]] = collections.defaultdict(list)
-    columns = 0
     instructions: list[int] = []
     details: list[int] = []
-    for position in order:
-        node = nodes[position]
-        dying = [a for a in dict.fromkeys(node.args) if last_use[a] == position and a not in pinned]
-        reusable = [arg for arg in dying if arg not in _read_across_columns(node)]
-        for arg in reusable:
-            free[nodes[arg].width].append(places[arg])
-        if node.width and position not in places:
-            if free[node.width]:
-                places[position] = free[node.width].pop()
-            else:
-                places[position] = columns
-                columns += -(-node.width // alignment) * alignment
-        for arg in dying:
-            if arg not in reusable:
-                free[nodes[arg].width].append(places[arg])
-        if position in skipped:
+    for position in order[state_count:]:
+        if position in implied:
             continue
+        node = nodes[position]
         args = _argument_slots(node)
         instructions += [opcodes.index(node.op), node.width, places.get(position, NOWHERE)]
         instructions += [places.get(arg, NOWHERE) for arg in args]
@@ -80,6 +58,45 @@ def encode(program: Program, opcodes: Sequence[str], alignment: int = 1) -> Code
         for n in (places[s], nodes[s].width, places[source])
     ]
     return Code(instructions, details, states, len(invariant), columns)
+
+
+def _tape_places(program: Program) -> tuple[dict[int, int], set[int]]:
+    """The places of the values that live on the tape, and the nodes that this makes needless."""
+    places, implied = {}, set()
+    for position, node in enumerate(program.nodes):
+        if node.op == "restore" or (node.op == "save" and node.args[0] >= len(program.next_states)):
+            places[node.args[0] if node.args else position] = ON_TAPE + node.detail[0]
+            implied.add(position)
+    return places, implied
+
+
+def _allocate_registers(
+    program: Program, order: list[int], on_tape: Collection[int], alignment: int
+) -> tuple[dict[int, int], int]:
+    """The places of the other values, and how many columns they take."""
+    nodes = program.nodes
+    last_use = {arg: position for position in order for arg in nodes[position].args}
+    states = range(len(program.next_states))
+    pinned = {*states, *program.invariant_nodes(), *program.next_states, *on_tape}
+    places: dict[int, int] = {}
+    free: dict[int, list[int]] = collections.defaultdict(list)
+    columns = 0
+    for position in order:
+        node = nodes[position]
+        dying = [a for a in dict.fromkeys(node.args) if last_use[a] == position and a not in pinned]
+        reusable = [arg for arg in dying if arg not in _read_across_columns(node)]
+        for arg in reusable:
+            free[nodes[arg].width].append(places[arg])
+        if node.width and position not in on_tape:
+            if free[node.width]:
+                places[position] = free[node.width].pop()
+            else:
+                places[position] = columns
+                columns += -(-node.width // alignment) * alignment
+        for arg in dying:
+            if arg not in reusable:
+                free[nodes[arg].width].append(places[arg])
+    return places, columns
 
 
 def _read_across_columns(node: Node) -> tuple[int, ...]:

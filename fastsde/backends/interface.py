@@ -1,12 +1,13 @@
 """What a fused backend is given, and what it must do with it."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from fastsde.program.plan import Plan
+from fastsde.program.plan import Plan, padded_width
 from fastsde.program.symbols import LEVY_AREA_STREAM
 
 # Euler draws no Levy area, and the later streams belong to dropout in a captured drift.
@@ -38,6 +39,12 @@ class Layout(NamedTuple):
     tile_rows: int = 1
     # Anything else, as JSON can hold it.
     variant: Any = None
+    # In `Job.memory`, the columns of each value are padded to a multiple of this.
+    tile_columns: int = 1
+
+    def memory_shape(self, frames: int, batch: int, widths: Sequence[int]) -> tuple[int, int, int]:
+        rows = (batch + self.tile_rows - 1) // self.tile_rows * self.tile_rows
+        return frames, rows, padded_width(widths, self.tile_columns)
 
 
 class Job(NamedTuple):
@@ -98,7 +105,7 @@ class JumpStep(NamedTuple):
 class Backend(Protocol):
     """Tensors have unit stride along columns, and there is at least one row and one step."""
 
-    # The largest tape, in bytes, that is kept rather than recomputed.
+    # The largest tape, in bytes, that is kept rather than recomputed, unless the user sets one.
     tape_budget: int
 
     def prepare(self, plan: Plan, batch: int, dtype: torch.dtype, device: torch.device) -> Layout:

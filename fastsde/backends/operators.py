@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastsde.backends import reference, registry, spare
+from fastsde.backends import reference, registry, tape_memory
 from fastsde.backends.interface import Job, Layout, Schedule
 from fastsde.precision import without_autocast
 from fastsde.program.graph import Node, Program
@@ -51,15 +51,17 @@ def make_request(
     y0 = states[0]
     engine = registry.load(backend, y0.device)
     wanted = None
-    keep_tape = False
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*states, *arrays)):
         wanted = tuple(position for position, array in enumerate(arrays) if array.requires_grad)
-        tape_bytes = (
-            make_plan(program, wanted, True).tape_width * steps * y0.shape[0] * y0.element_size()
-        )
-        keep_tape = bool(tape_bytes <= engine.tape_budget)
-    layout = engine.prepare(make_plan(program, wanted, keep_tape), y0.shape[0], y0.dtype, y0.device)
-    return Request(backend, program, wanted, keep_tape, layout)
+        plan, batch = make_plan(program, wanted, True), y0.shape[0]
+        room = tape_memory.budget(engine.tape_budget) // y0.element_size()
+        if plan.tape_width * steps * batch <= room:
+            layout = engine.prepare(plan, batch, y0.dtype, y0.device)
+            # Padding counts too.
+            if math.prod(layout.memory_shape(steps, batch, plan.tape_widths)) <= room:
+                return Request(backend, program, wanted, True, layout)
+    layout = engine.prepare(make_plan(program, wanted, False), y0.shape[0], y0.dtype, y0.device)
+    return Request(backend, program, wanted, False, layout)
 
 
 def arguments(
@@ -101,15 +103,14 @@ def _allocate(
     request, plan = _decode(text)
     schedule, segment = Schedule(*rest[:4]), rest[4]
     y0 = states[0]
-    tile = request.layout.tile_rows
-    rows = (y0.shape[0] + tile - 1) // tile * tile
+    shape = request.layout.memory_shape
     if plan.backward is None:
         memory = y0.new_empty(0)
     elif plan.keeps_tape:
-        memory = new_tape(y0, (schedule.steps, rows, plan.tape_width))
+        memory = new_tape(y0, shape(schedule.steps, y0.shape[0], plan.tape_widths))
     else:
         segments = (schedule.steps + segment - 1) // segment
-        memory = y0.new_empty(segments, rows, sum(plan.forward.state_widths))
+        memory = y0.new_empty(shape(segments, y0.shape[0], plan.forward.state_widths))
     trajectory = y0.new_empty(schedule.output_weights.shape[0] + 1, *y0.shape)
     return [trajectory, memory, *map(_contiguous_copy, states)]
 
@@ -135,7 +136,7 @@ def _job(text: str, arrays: list[Tensor], rest: Sequence[Any], memory: Tensor) -
 
 
 def _forward(text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any) -> list[Tensor]:
-    results = _allocate(text, states, arrays, *rest, new_tape=spare.empty_like)
+    results = _allocate(text, states, arrays, *rest, new_tape=tape_memory.empty_like)
     trajectory, memory, *finals = results
     trajectory[0] = states[0]
     if trajectory.numel():

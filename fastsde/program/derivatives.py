@@ -52,8 +52,13 @@ RULES: dict[str, Callable[..., Cotangents]] = {
     "erf": lambda g, y, a: (g * (-a * a).unary("exp") * (2 / math.sqrt(math.pi)),),
     "tanh": lambda g, y, a: (g.apply("tanh_slope", y, g),),
     "sigmoid": lambda g, y, a: (g * (1 - y) * y,),
+    "softplus": lambda g, y, a: (g.apply("softplus_slope", y, g),),
     "relu": lambda g, y, a: (g.apply("relu_slope", y, g),),
     "relu_slope": lambda g, y, a, b: (None, g.apply("relu_slope", a, g)),
+    "softplus_slope": lambda g, y, a, b: (
+        (a > 20).choose(0, g * b) * (-a).unary("exp"),
+        g.apply("softplus_slope", a, g),
+    ),
     "tanh_slope": lambda g, y, a, b: (g * b * a * -2, g.apply("tanh_slope", a, g)),
 }
 

@@ -82,6 +82,8 @@ def _elu(x: Operand, alpha: float = 1.0, inplace: bool = False) -> Operand:
 
 def _softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Operand:
     scaled = _scaled(x, beta)
+    if threshold == 20:
+        return _scaled(scaled.unary("softplus"), 1 / beta)
     large = scaled > threshold
     return large.choose(x, _scaled(large.choose(0, scaled).unary("exp").unary("log1p"), 1 / beta))
 

@@ -47,9 +47,11 @@ POINTWISE: dict[str, Pointwise] = {
     "erf": Pointwise(1, torch.erf),
     "tanh": Pointwise(1, torch.tanh),
     "sigmoid": Pointwise(1, torch.sigmoid),
+    "softplus": Pointwise(1, torch.nn.functional.softplus),
     "relu": Pointwise(1, torch.relu),
-    # The two commonest derivatives in one pass each: (the function's output, a cotangent).
+    # The commonest derivatives in one pass each: (the function's output, a cotangent).
     "relu_slope": Pointwise(2, lambda a, b: torch.where(a <= 0, 0.0, b)),
+    "softplus_slope": Pointwise(2, lambda a, b: b * torch.where(a > 20, 1.0, -torch.expm1(-a))),
     "tanh_slope": Pointwise(2, lambda a, b: b * (1 - a * a)),
 }
 

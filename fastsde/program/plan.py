@@ -1,6 +1,7 @@
 """From a step program to the loops that a fused backend runs."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from fastsde.program.derivatives import pull_back
@@ -9,6 +10,9 @@ from fastsde.program.graph import Graph, Program, Value
 _READS = ("constant", "load")
 _DRAWS = ("normal", "uniform")
 _CHEAP = ("add", "sub", "mul", "neg", "less", "less_equal", "equal", "where")
+# Not "add": an engine fuses it with a product, and a repeat might round otherwise than forward.
+_REBUILT = ("sub", "mul", "neg", "abs", "relu", "less", "less_equal", "equal", "where", "regroup")
+_LONGEST_CHAIN = 8
 
 
 class Plan(NamedTuple):
@@ -22,9 +26,14 @@ class Plan(NamedTuple):
     forward: Program
     replay: Program | None = None
     backward: Program | None = None
-    tape_width: int = 0
+    # Of the values on the tape, in order.
+    tape_widths: tuple[int, ...] = ()
     # The arrays that `backward` adds a gradient to.
     reached: frozenset[int] = frozenset()
+
+    @property
+    def tape_width(self) -> int:
+        return sum(self.tape_widths)
 
     @property
     def programs(self) -> list[Program]:
@@ -35,6 +44,10 @@ class Plan(NamedTuple):
         return self.backward is not None and self.replay is None
 
 
+def padded_width(widths: Iterable[int], multiple: int) -> int:
+    return multiple * sum([-(-width // multiple) for width in widths])
+
+
 @functools.lru_cache(maxsize=512)
 def make_plan(step: Program, wanted: tuple[int, ...] | None, keep_tape: bool) -> Plan:
     """`wanted` lists the arrays that need a gradient. None means no backward pass at all."""
@@ -42,13 +55,13 @@ def make_plan(step: Program, wanted: tuple[int, ...] | None, keep_tape: bool) ->
         return Plan(_forward(step, {}, emit=True))
     # Noise never outlives a segment: a kept tape leaves it out, and backward draws it again.
     backward, tape = _backward(step, wanted, redraw=keep_tape)
-    tape_width = sum(step.nodes[position].width for position in tape)
+    tape_widths = tuple(step.nodes[position].width for position in tape)
     sums = [node for node in backward.nodes if node.op.endswith("_gradient")]
     reached = frozenset(array for node in sums for array in node.arrays)
     if keep_tape:
-        return Plan(_forward(step, tape, emit=True), None, backward, tape_width, reached)
+        return Plan(_forward(step, tape, emit=True), None, backward, tape_widths, reached)
     replay = _forward(step, tape, emit=False)
-    return Plan(_forward(step, {}, emit=True), replay, backward, tape_width, reached)
+    return Plan(_forward(step, {}, emit=True), replay, backward, tape_widths, reached)
 
 
 def _forward(step: Program, tape: dict[int, int], emit: bool) -> Program:
@@ -85,7 +98,12 @@ def _backward(
     ]
     earlier[0] = _collect(earlier[0], side=0)
 
-    repeated = _cheaper_to_repeat(step, redraw)
+    needed = {value.position for value in earlier}
+    for position in reversed(range(len(step.nodes), len(joint.nodes))):
+        if position in needed or not joint.nodes[position].width:
+            needed.update((position, *joint.nodes[position].args))
+    taped = _worth_taping(step, {p for p in needed if p < len(step.nodes)}, redraw)
+
     graph = Graph()
     copies = {value.position: graph.state(value.width) for value in carried}
     tape: dict[int, int] = {}
@@ -93,7 +111,7 @@ def _backward(
     def copy(position: int) -> Value:
         if position not in copies:
             node = joint.nodes[position]
-            if position < len(step.nodes) and position not in repeated:
+            if position in taped:
                 tape[position] = sum(step.nodes[saved].width for saved in tape)
                 copies[position] = graph.add("restore", node.width, detail=(tape[position],))
             else:
@@ -101,10 +119,6 @@ def _backward(
                 copies[position] = graph.add(node.op, node.width, args, node.arrays, node.detail)
         return copies[position]
 
-    needed = {value.position for value in earlier}
-    for position in reversed(range(len(step.nodes), len(joint.nodes))):
-        if position in needed or not joint.nodes[position].width:
-            needed.update((position, *joint.nodes[position].args))
     for position in sorted(needed):
         if position >= len(step.nodes):
             copy(position)
@@ -113,6 +127,24 @@ def _backward(
 
 def _collect(cotangent: Value, side: int) -> Value:
     return cotangent.graph.add("collect", cotangent.width, [cotangent], detail=(side,))
+
+
+def _worth_taping(step: Program, read: set[int], redraw: bool) -> set[int]:
+    """The nodes to keep, so that backward has those it `read`s at little cost in work or tape."""
+    free = _cheaper_to_repeat(step, redraw)
+    taped = read - free
+    # How many repeated operations follow from each node, one after another.
+    chain = dict.fromkeys(range(len(step.nodes)), 0)
+    for position in reversed(range(len(step.nodes))):
+        node = step.nodes[position]
+        if position in taped and node.op in _REBUILT and chain[position] < _LONGEST_CHAIN:
+            missing = set(node.args) - taped - free
+            if sum(step.nodes[arg].width for arg in missing) < node.width:
+                taped.remove(position)
+                taped.update(missing)
+                for arg in node.args:
+                    chain[arg] = max(chain[arg], chain[position] + 1)
+    return taped
 
 
 def _cheaper_to_repeat(step: Program, redraw: bool) -> set[int]:

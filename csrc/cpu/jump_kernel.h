@@ -1,14 +1,11 @@
-// The jump-diffusion step. Compiled once for each instruction set, named by FASTSDE_ISA.
-//
-// Unlike the engine's tiles, vectors here run along memory, so nothing is copied or transposed.
-#include "cpu/jump.h"
+// The jump-diffusion step. Unlike the engine's tiles, vectors here run along memory.
+#pragma once
+
 #include "cpu/noise.h"
+#include "shared/jump.h"
 
 namespace fastsde::cpu {
 namespace {
-
-// Draws are made for this many blocks at a time, so that their long chains overlap.
-constexpr int kBlocksAtOnce = 16;
 
 // Four vectors of one row, which one Philox counter in each lane serves.
 struct Block {
@@ -21,25 +18,46 @@ struct Block {
     int64_t remaining;
 };
 
-template <int Lanes, int Half>
-struct Interleave {
-    static constexpr unsigned of(int lane) {
-        return Half * Lanes / 2 + lane / 2 + lane % 2 * Lanes;
-    }
-};
+// A sample's draw is that of its first column.
+template <class T>
+T draw_for_sample(const JumpStep& step, uint64_t row) {
+    uint64_t words[4] = {0, row, static_cast<uint64_t>(step.step), kJumpStream};
+    philox(words, *step.seed);
+    return static_cast<T>(static_cast<uint32_t>(words[0]) >> 8) * T{0x1p-24};
+}
 
-// From a column of each group in each vector, to columns in order.
+// Steps `count` elements from `at` on.
 template <class V>
-FASTSDE_INLINE void put_in_order(V (&columns)[4]) {
-    constexpr int kSize = kLanes<Lane<V>>;
-    constexpr std::make_integer_sequence<int, kSize> lanes;
-    FASTSDE_UNROLL
-    for (int round = 0; round < 2; ++round) {
-        const V a = columns[0], b = columns[1], c = columns[2], d = columns[3];
-        columns[0] = shuffle<Interleave<kSize, 0>>(a, c, lanes);
-        columns[1] = shuffle<Interleave<kSize, 1>>(a, c, lanes);
-        columns[2] = shuffle<Interleave<kSize, 0>>(b, d, lanes);
-        columns[3] = shuffle<Interleave<kSize, 1>>(b, d, lanes);
+FASTSDE_INLINE void step_vector(const JumpStep& step, bool backward, const JumpFactors<V>& factors,
+                                int64_t at, int count) {
+    using T = Lane<V>;
+    T* const state = static_cast<T*>(step.state);
+    T* const drift = static_cast<T*>(step.drift);
+    T* const next = static_cast<T*>(step.next);
+    if (backward) {
+        const V cotangent = load(next + at, count);
+        if (state) store(state + at, factors.of_state * cotangent, count);
+        store(drift + at, factors.of_drift * cotangent, count);
+    } else {
+        const V change = multiply_add(factors.of_drift, load(drift + at, count), factors.offset);
+        store(next + at, multiply_add(factors.of_state, load(state + at, count), change), count);
+    }
+}
+
+// With no draw but one for each sample, the factors hold for a whole row, in any order of storage.
+template <class T>
+void step_samples(const JumpStep step, int share, int shares) {
+    using V = Vector<T>;
+    const int64_t length = step.positions * step.channels, total = step.rows * length;
+    const int64_t end = total * (share + 1) / shares;
+    for (int64_t at = total * share / shares; at < end;) {
+        const int64_t row = at / length, stop = (row + 1) * length < end ? (row + 1) * length : end;
+        const auto factors =
+            numbers_of<T>(step).factors(V{}, splat<V>(draw_for_sample<T>(step, row)));
+        for (; at + kLanes<T> <= stop; at += kLanes<T>)
+            step_vector(step, step.backward, factors, at, kLanes<T>);
+        if (at < stop) step_vector(step, step.backward, factors, at, static_cast<int>(stop - at));
+        at = stop;
     }
 }
 
@@ -88,16 +106,11 @@ class Stepper {
         for (int block = 0; block < count_; ++block) {
             if (Normal || !step_.diffuses()) prefetch(blocks_[block]);
             const uint64_t group = blocks_[block].group, row = blocks_[block].row;
-            generator_.template draw<Normal>(draws[block], {group, stride}, {row, 0}, step, stream);
+            generator_.draw(draws[block], Normal, Counters<T>::counting(group, stride),
+                            Counters<T>::counting(row, 0), step, stream);
         }
-        for (int block = 0; block < count_; ++block) {
-            V(&columns)[4] = draws[block];
-            if constexpr (Normal) {
-                box_muller(columns[0], columns[1]);
-                box_muller(columns[2], columns[3]);
-            }
-            if (!channels_last_) put_in_order(columns);
-        }
+        if (Normal) make_normal(draws, count_);
+        for (int block = 0; block < count_ && !channels_last_; ++block) put_in_order(draws[block]);
     }
 
     // So that memory is busy while the draws are made.
@@ -112,15 +125,11 @@ class Stepper {
         }
     }
 
-    // A sample's draw is that of its first column.
     void draw_for_samples() {
         for (int block = 0; block < count_; ++block) {
             if (blocks_[block].row != drawn_row_) {
                 drawn_row_ = blocks_[block].row;
-                uint64_t words[4] = {0, static_cast<uint64_t>(drawn_row_),
-                                     static_cast<uint64_t>(step_.step), kJumpStream};
-                philox(words, *step_.seed);
-                row_draw_ = static_cast<T>(static_cast<uint32_t>(words[0]) >> 8) * T{0x1p-24};
+                row_draw_ = draw_for_sample<T>(step_, drawn_row_);
             }
             for (V& column : uniform_[block]) column = splat<V>(row_draw_);
         }
@@ -129,23 +138,12 @@ class Stepper {
     template <bool Backward>
     FASTSDE_OUTLINE void apply() const {
         const JumpNumbers<T> numbers = numbers_of<T>(step_);
-        T* const state = static_cast<T*>(step_.state);
-        T* const drift = static_cast<T*>(step_.drift);
-        T* const next = static_cast<T*>(step_.next);
+        const JumpStep step = step_;
         const int64_t stride = channels_last_ ? step_.channels : kLanes<T>;
         const int64_t used = channels_last_ ? 0 : kLanes<T>;
         const auto one = [&](int block, int i, int count) FASTSDE_INLINE_LAMBDA {
-            const int64_t at = blocks_[block].offset + i * stride;
-            const auto [of_state, of_drift, offset] =
-                numbers.factors(normal_[block][i], uniform_[block][i]);
-            if constexpr (Backward) {
-                const V cotangent = load(next + at, count);
-                if (state) store(state + at, of_state * cotangent, count);
-                store(drift + at, of_drift * cotangent, count);
-            } else {
-                const V change = multiply_add(of_drift, load(drift + at, count), offset);
-                store(next + at, multiply_add(of_state, load(state + at, count), change), count);
-            }
+            step_vector(step, Backward, numbers.factors(normal_[block][i], uniform_[block][i]),
+                        blocks_[block].offset + i * stride, count);
         };
         for (int block = 0; block < count_; ++block) {
             int64_t remaining = blocks_[block].remaining;
@@ -171,14 +169,15 @@ class Stepper {
     T row_draw_ = 0;
 };
 
-}  // namespace
-
-#define FASTSDE_PASTE(prefix, name) prefix##name
-#define FASTSDE_JUMP_KERNEL(name) FASTSDE_PASTE(jump_, name)
-
-void FASTSDE_JUMP_KERNEL(FASTSDE_ISA)(const JumpStep& step, int share, int shares) {
-    if (step.element_size == sizeof(float)) return Stepper<float>(step).run(share, shares);
-    Stepper<double>(step).run(share, shares);
+template <class T>
+void jump_in(const JumpStep& step, int share, int shares) {
+    if (step.per_sample && !step.diffuses()) return step_samples<T>(step, share, shares);
+    Stepper<T>(step).run(share, shares);
 }
 
+void jump(const JumpStep& step, int share, int shares) {
+    (step.element_size == sizeof(float) ? jump_in<float> : jump_in<double>)(step, share, shares);
+}
+
+}  // namespace
 }  // namespace fastsde::cpu

@@ -33,7 +33,8 @@ def run() -> int:
     print("\nLargest error in values and gradients, relative to plain PyTorch:")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     outcomes = []
-    for backend in registry.FUSED:
+    # Triton last, since compiling takes it a while.
+    for backend in sorted(registry.FUSED):
         for device in [torch.device("cpu")] if backend == "cpu" or not gpus else gpus:
             for outcome, detail in examine(backend, device):
                 print(f"{f'{backend} on {device}':<16} {outcome}: {detail}", flush=True)

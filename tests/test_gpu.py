@@ -8,6 +8,8 @@ import torch
 
 import fastsde
 from fastsde import GSDE, LNSDE, LSDE
+from fastsde.backends import first_use, registry
+from fastsde.errors import KernelUnavailableError
 from tests.support import assert_matches, assert_same_solve, model_with_path
 
 pytestmark = [
@@ -50,6 +52,27 @@ def test_full_sized_batches(backend, batch, width):
         lambda: sde(coeffs, times, backend="torch", seed=1),
         [coeffs, *sde.parameters()],
     )
+
+
+@pytest.mark.parametrize("tf32", ["ieee", "tf32"])
+def test_the_first_use_check_passes_and_draws_nothing(backend, tf32, monkeypatch):
+    monkeypatch.setattr(first_use, "_faults", {})
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", tf32)
+    before = torch.cuda.get_rng_state()
+    first_use.require_checked(backend, torch.device("cuda", 0))
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+def test_the_first_use_check_stays_out_of_a_cuda_graph(backend, monkeypatch):
+    monkeypatch.setattr(first_use, "_faults", {})
+    x, graph = torch.ones(1, device="cuda"), torch.cuda.CUDAGraph()
+    registry.load(backend, x.device)
+    with torch.cuda.graph(graph):
+        x += 1
+        with pytest.raises(KernelUnavailableError, match="Solve once before capturing"):
+            first_use.require_checked(backend, x.device)
+    graph.replay()
+    assert x.item() == 2
 
 
 def test_a_seed_gives_the_noise_of_the_cpu(backend, dtype):

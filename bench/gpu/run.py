@@ -6,6 +6,7 @@ It installs nothing into the Python that runs it, and carries on past any failur
 import argparse
 import datetime
 import importlib.util
+import math
 import os
 import re
 import shutil
@@ -17,7 +18,8 @@ from pathlib import Path
 if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
-from bench.gpu.stages import Runner, Stage, report
+from bench.gpu.report import report
+from bench.gpu.stages import Outcome, Runner, Stage
 
 ROOT = Path(__file__).resolve().parents[2]
 PYTHON = sys.executable
@@ -41,6 +43,12 @@ _REHEARSAL_SLOWDOWN = 6
 _PIP = (PYTHON, "-m", "pip", "install", "--no-compile", "--disable-pip-version-check")
 _PYTEST = (PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _BUILD = (*_PIP, "--no-index", "--no-deps", "--no-build-isolation", "--target", ".", "./source")
+_SANITIZED_TESTS = (*_PYTEST, "tests/test_gpu.py", "-k", "full_sized and (cuda or 32-32)")
+_TIMING = (PYTHON, "-m", "bench.gpu.timing")
+_ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+_DOCTOR = Stage("doctor", 130, (PYTHON, "-m", "fastsde", "doctor"))
+# Contender -> seconds. Triton is last, so that it gets all that is left if it must still compile.
+_TIMINGS = {"cuda": 40, "torchsde": 50, "graph": 45, "jax": 35, "torch": 20, "triton": 100}
 
 # The second is tried if the first fails, so that Triton and the peers still get their turn.
 BUILDS = (
@@ -77,58 +85,47 @@ def dependency_stages(wheels: Path | None) -> Iterator[Stage]:
 
 def files_with_gpu_tests() -> list[str]:
     """The others take long to collect, and may import what this machine lacks."""
-    runs_on_gpu = re.compile(r"mark\.gpu|def test\w*\([^)]*\btarget\b")
+    runs_on_gpu = re.compile(r"mark\.gpu|params=TARGETS|def test\w*\([^)]*\btarget\b")
     files = sorted((ROOT / "tests").rglob("test_*.py"))
     return [str(file.relative_to(ROOT)) for file in files if runs_on_gpu.search(file.read_text())]
 
 
-def check_stages(rehearse: bool) -> Iterator[Stage]:
-    yield Stage("doctor", 20, (PYTHON, "-m", "fastsde", "doctor"))
-    parallel = () if is_missing("xdist") or rehearse else ("-n", str(min(8, os.cpu_count() or 1)))
-    for backend, seconds in (("cuda", 35), ("triton", 80)):
-        if rehearse:
-            chosen = ("tests/test_parity_models.py", "-k", f"{backend}- and inference")
-        else:
-            chosen = (
-                *files_with_gpu_tests(),
-                "-m",
-                "gpu",
-                "-k",
-                "triton" if backend == "triton" else "not triton",
-            )
-        command = (*_PYTEST, *parallel, "--continue-on-collection-errors", *chosen)
-        yield Stage(f"test {backend}", seconds, command, {"OMP_NUM_THREADS": "1"}, " passed")
-
-    for tool, seconds in (("memcheck", 25), ("racecheck", 25), ("synccheck", 15)):
-        # memcheck takes Triton's kernels too, and sees an overrun only if torch pools no memory.
-        everything = tool == "memcheck"
-        command = (
-            *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
-            *(() if everything else ("--kernel-name", "kns=fastsde")),
-        )
-        selected = "full_sized and (cuda or 32-32)" if everything else "full_sized and cuda"
-        tests = (*_PYTEST, "tests/test_gpu.py", "-k", selected)
-        environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if everything else {}
-        if not rehearse:
-            yield Stage(tool, seconds, (*command, *tests), environment, " passed")
-        elif tool != "synccheck":
-            # No sanitizer can run, but pytest fails unless the selection finds its tests.
-            yield Stage(tool, seconds, (*tests, "--collect-only"), environment)
+def groups() -> Iterator[list[Stage]]:
+    """Correctness first. Checks share the card, and each timing has it to itself."""
+    files = (*files_with_gpu_tests(), "--continue-on-collection-errors", "-m", "gpu")
+    checks = [_DOCTOR]
+    # Compiling Triton's kernels takes most of the processors.
+    for name, selection, share in (("cuda", "not triton", 0.2), ("triton", "triton", 0.6)):
+        workers = min(10, math.ceil(share * len(os.sched_getaffinity(0))))
+        parallel = () if is_missing("xdist") else ("-n", str(workers))
+        command = (*_PYTEST, *parallel, *files, "-k", selection)
+        checks.append(Stage(f"test {name}", _DOCTOR.seconds, command, _ONE_THREAD, " passed"))
+    yield [*checks, Stage("compile triton", _DOCTOR.seconds, (*_TIMING, "triton", "--compile"))]
+    yield [sanitizer_stage(tool) for tool in ("memcheck", "racecheck", "synccheck")]
+    for name, seconds in _TIMINGS.items():
+        yield [Stage(f"time {name}", seconds, (*_TIMING, name))]
 
 
-def timing_stages(rehearse: bool) -> Iterator[Stage]:
-    for name, seconds in (
-        ("cuda", 15),
-        ("triton", 30),
-        ("jax", 30),
-        ("graph", 35),
-        ("torchsde", 50),
-    ):
-        if rehearse and name == "jax" and is_missing("jax"):
-            continue
-        command = (PYTHON, "-m", "bench.gpu.timing", name, *["--rehearse"] * rehearse)
-        interpret = {"TRITON_INTERPRET": "1"} if rehearse and name == "triton" else {}
-        yield Stage(f"time {name}", seconds, command, interpret)
+def sanitizer_stage(tool: str) -> Stage:
+    # memcheck takes Triton's kernels too, and sees an overrun only if torch pools no memory.
+    everything = tool == "memcheck"
+    command = (
+        *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
+        *(() if everything else ("--kernel-name", "kns=fastsde")),
+        *_SANITIZED_TESTS,
+    )
+    environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if everything else {}
+    return Stage(tool, 45, command, environment, " passed")
+
+
+def rehearsed_groups() -> Iterator[list[Stage]]:
+    """In few processes, since each takes longer to import torch than to do its work."""
+    # No sanitizer can run, but pytest fails unless the selection finds its tests.
+    selection = Stage("find the sanitizers' tests", 45, (*_SANITIZED_TESTS, "--collect-only"))
+    parity = (*_PYTEST, "tests/test_parity_models.py", "-k", "cuda-shim-chosen and inference")
+    yield [_DOCTOR, Stage("test", 45, parity, _ONE_THREAD, " passed"), selection]
+    contenders = [name for name in _TIMINGS if name != "jax" or not is_missing("jax")]
+    yield [Stage("time", 120, (PYTHON, "-m", "bench.gpu.rehearsal", *contenders), _ONE_THREAD)]
 
 
 def first_line(*command: str) -> str | None:
@@ -164,9 +161,7 @@ def main() -> int:
     paths = (folder / "site/bin", Path(PYTHON).parent, os.environ["PATH"], "/usr/local/cuda/bin")
     os.environ["PATH"] = os.pathsep.join(map(str, paths))
     modules = filter(None, (str(folder / "site"), os.environ.get("PYTHONPATH")))
-    runner = Runner(
-        folder, {**os.environ, "PYTHONPATH": os.pathsep.join(modules), "PYTHONUNBUFFERED": "1"}
-    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(modules), "PYTHONUNBUFFERED": "1"}
 
     card = first_line("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
     name, _, driver = (card or "No GPU found, none").rpartition(", ")
@@ -180,14 +175,18 @@ def main() -> int:
     title += f" ({datetime.date.today()}, commit {commit})"
     results = [result, *([Path(os.environ["OUT"]) / result.name] if os.environ.get("OUT") else [])]
 
-    def run(stage: Stage) -> bool:
-        scale = _REHEARSAL_SLOWDOWN if rehearse else 1
-        outcome = runner.run(stage._replace(seconds=stage.seconds * scale))
-        # After every stage, so that an interrupted run leaves what it had.
+    def publish(outcomes: list[Outcome]) -> None:
         for path in results:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(report(title, runner.outcomes))
-        return outcome.passed
+            # Swapped in whole, so that a run which is killed leaves what it had.
+            path.with_suffix(".draft").write_text(report(title, outcomes))
+            path.with_suffix(".draft").replace(path)
+
+    runner = Runner(folder, environment, publish)
+
+    def run(*group: Stage) -> bool:
+        scale = _REHEARSAL_SLOWDOWN if rehearse else 1
+        return runner.run(*(stage._replace(seconds=stage.seconds * scale) for stage in group))
 
     for stage in dependency_stages(arguments.wheels):
         run(stage)
@@ -195,10 +194,10 @@ def main() -> int:
         copy(_SOURCES, folder / "source")
         if not run(BUILDS[0]):
             run(BUILDS[1])
-    for stage in (*check_stages(rehearse), *timing_stages(rehearse)):
-        run(stage)
+    for group in rehearsed_groups() if rehearse else groups():
+        run(*group)
     print(f"Wrote {result}. Full logs are in {folder}.")
-    return int(not all(outcome.passed for outcome in runner.outcomes))
+    return int(not all(outcome.passed for outcome in runner.outcomes.values()))
 
 
 if __name__ == "__main__":

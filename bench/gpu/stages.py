@@ -1,16 +1,15 @@
-"""Runs commands against a clock, and reports on them. It needs only the standard library."""
+"""Runs commands against a clock. It needs only the standard library."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-_LINES_OF_A_FAILURE = 60
+_SECONDS_BETWEEN_REPORTS = 3
 
 
 class Stage(NamedTuple):
@@ -35,33 +34,53 @@ class Outcome(NamedTuple):
 
 
 class Runner:
-    """Whatever the stages do, all end within the sum of their limits."""
+    """Whatever the stages do, all end within the sum of their groups' limits."""
 
-    def __init__(self, folder: Path, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, folder: Path, environment: Mapping[str, str], publish: Callable[[list[Outcome]], None]
+    ) -> None:
+        """`publish` gets the outcomes so far every few seconds, with those of running stages."""
         self.folder = folder
         self.environment = environment
+        self.publish = publish
         self.deadline = time.monotonic()
-        self.outcomes: list[Outcome] = []
+        self.outcomes: dict[str, Outcome] = {}
 
-    def run(self, stage: Stage) -> Outcome:
+    def run(self, *group: Stage) -> bool:
+        """Runs the stages side by side, within the longest of their limits. True if all pass."""
         start = time.monotonic()
-        self.deadline += stage.seconds
-        log = self.folder / f"{stage.name.replace(' ', '-')}.log"
+        self.deadline += max(stage.seconds for stage in group)
+        running: list[tuple[Stage, subprocess.Popen[bytes]]] = []
         try:
-            status = self._execute(stage, log)
-        except OSError as error:
-            status = f"could not start ({error})"
-        output = log.read_text(errors="replace")
-        if status == "passed" and stage.expected not in output:
-            status = "ran nothing"
-        outcome = Outcome(stage.name, status, time.monotonic() - start, output)
-        self.outcomes.append(outcome)
-        print(f"{stage.name}: {status} after {outcome.seconds:.0f} s", flush=True)
-        return outcome
+            for stage in group:
+                try:
+                    running.append((stage, self._start(stage)))
+                except OSError as error:
+                    self._note(stage, f"could not start ({error})", start)
+            while running:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    left = self.deadline - time.monotonic()
+                    running[0][1].wait(min(left, _SECONDS_BETWEEN_REPORTS))
+                for stage, process in running.copy():
+                    if (code := process.poll()) is not None:
+                        status = f"failed (exit {code})" if code else "passed"
+                    else:
+                        status = "running" if time.monotonic() < self.deadline else "timed out"
+                    if status != "running":
+                        running.remove((stage, process))
+                        _stop(process)
+                    self._note(stage, status, start)
+        finally:
+            for _, process in running:
+                _stop(process)
+        return all(self.outcomes[stage.name].passed for stage in group)
 
-    def _execute(self, stage: Stage, log: Path) -> str:
-        with log.open("w") as output:
-            process = subprocess.Popen(
+    def _log(self, stage: Stage) -> Path:
+        return self.folder / f"{stage.name.replace(' ', '-')}.log"
+
+    def _start(self, stage: Stage) -> subprocess.Popen[bytes]:
+        with self._log(stage).open("w") as output:
+            return subprocess.Popen(
                 stage.command,
                 cwd=self.folder,
                 env={**self.environment, **stage.environment},
@@ -70,49 +89,19 @@ class Runner:
                 stderr=subprocess.STDOUT,
                 process_group=0,
             )
-        try:
-            code = process.wait(max(0.0, self.deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            return "timed out"
-        finally:
-            # With its workers, which would otherwise disturb the timings that follow.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        return f"failed (exit {code})" if code else "passed"
+
+    def _note(self, stage: Stage, status: str, start: float) -> None:
+        output, seconds = self._log(stage).read_text(errors="replace"), time.monotonic() - start
+        if status == "passed" and stage.expected not in output:
+            status = "ran nothing"
+        if status != "running":
+            print(f"{stage.name}: {status} after {seconds:.0f} s", flush=True)
+        self.outcomes[stage.name] = Outcome(stage.name, status, seconds, output)
+        self.publish(list(self.outcomes.values()))
 
 
-def report(title: str, outcomes: Sequence[Outcome]) -> str:
-    lines = [f"# {title}", "", "| Stage | Result | Seconds | Last line |", "| --- " * 4 + "|"]
-    for outcome in outcomes:
-        last = "".join(outcome.output.strip().splitlines()[-1:])
-        shown = "" if outcome.name.startswith("time ") else last.replace("|", " ")[:100]
-        lines.append(f"| {outcome.name} | {outcome.status} | {outcome.seconds:.0f} | {shown} |")
-    lines += _timings(outcomes)
-    for outcome in outcomes:
-        if outcome.name == "doctor" or not outcome.passed:
-            tail = outcome.output.splitlines()[-_LINES_OF_A_FAILURE:]
-            lines += ["", f"## {outcome.name}: {outcome.status}", "", "```", *tail, "```"]
-    return "\n".join(lines) + "\n"
-
-
-def _timings(outcomes: Sequence[Outcome]) -> list[str]:
-    contenders = {o.name.removeprefix("time "): o for o in outcomes if o.name.startswith("time ")}
-    rows: dict[str, dict[str, str]] = {}
-    for name, outcome in contenders.items():
-        for line in outcome.output.splitlines():
-            if line.startswith('{"workload"') and line.endswith("}"):
-                record = json.loads(line)
-                cell = (
-                    "failed" if "error" in record else "{median_ms:.2f} ({calls})".format(**record)
-                )
-                rows.setdefault(record["workload"], {})[name] = cell
-    return [
-        *("", "## One training step", "", "Median milliseconds (calls timed), float32.", ""),
-        f"| Workload | {' | '.join(contenders)} |",
-        "| --- " * (1 + len(contenders)) + "|",
-        *(
-            f"| {workload} | {' | '.join(cells.get(name, 'not run') for name in contenders)} |"
-            for workload, cells in rows.items()
-        ),
-    ]
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """With its workers, which would otherwise disturb the timings that follow."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

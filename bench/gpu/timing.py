@@ -1,101 +1,105 @@
-"""Times one contender's training step on each workload, and prints a line of JSON for each."""
+"""Times one contender's training steps, and prints each result at once as a line of JSON."""
 
 import argparse
 import functools
 import json
+import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-import torch
+from torch import cuda, profiler
+from torch.autograd import DeviceType
 
 from bench import peers
-from bench.workloads import WORKLOADS, Case, Workload
+from bench.gpu import cases
 
-_SECONDS_PER_WORKLOAD = 0.5
+_OUR_KERNELS = re.compile(r"fastsde::|^sde_|^jump_step")
 
-
-def fused(case: Case, backend: str) -> peers.Work:
-    return peers.fused(case, train=True, backend=backend)
+Figures = dict[str, float]
 
 
-def loop_in_a_graph(case: Case) -> peers.Work:
-    work = peers.plain_loop(case, train=True)
-    if not case.y0.is_cuda:
-        return work
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        work()
-    with torch.cuda.graph(graph, stream=stream):
-        work()
-    return graph.replay
+def times(work: peers.Work, budget: float) -> Figures:
+    """Each call runs from an idle device until it is idle again."""
 
-
-def jax_scan(case: Case) -> peers.Work:
-    import jax
-
-    if case.y0.is_cuda and jax.default_backend() != "gpu":
-        raise RuntimeError("JAX is installed without GPU support.")
-    # On a GPU its default is TF32, which the other contenders do not use.
-    jax.config.update("jax_default_matmul_precision", "highest")
-    return peers.jax_scan(case, train=True)
-
-
-CONTENDERS: dict[str, Callable[[Case], peers.Work]] = {
-    "cuda": functools.partial(fused, backend="cuda"),
-    "triton": functools.partial(fused, backend="triton"),
-    "torchsde": functools.partial(peers.with_torchsde, train=True),
-    "graph": loop_in_a_graph,
-    "jax": jax_scan,
-}
-
-
-def measure(work: peers.Work, device: str, budget: float) -> list[float]:
-    """Seconds for each call after the first, from an idle device until it is idle again."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    work()
-    wait()
-    seconds: list[float] = []
-    while not seconds or sum(seconds) < budget:
+    def call() -> tuple[float, float]:
         start = time.perf_counter()
         work()
-        wait()
-        seconds.append(time.perf_counter() - start)
-    return seconds
+        queued = time.perf_counter()
+        cuda.synchronize()
+        return queued - start, time.perf_counter() - start
+
+    _, first = call()
+    held = cuda.memory_allocated()
+    cuda.reset_peak_memory_stats()
+    calls, end = [], time.perf_counter() + budget
+    while not calls or time.perf_counter() < end:
+        calls.append(call())
+    host, wall = (1000 * statistics.median(column) for column in zip(*calls, strict=True))
+    peak = (cuda.max_memory_allocated() - held) / 2**20
+    return {
+        "median_ms": wall,
+        "calls": len(calls),
+        "host_ms": host,
+        "first_s": first,
+        "peak_mb": peak,
+    }
 
 
-def shrunk(workload: Workload) -> Workload:
-    return workload._replace(batch=2, points=3, channels=2, width=4, layers=1)
+def kernels(work: peers.Work, device: str) -> Figures:
+    activity = getattr(profiler.ProfilerActivity, device.upper())
+    with profiler.profile(activities=[activity]) as profile:
+        work()
+        cuda.synchronize()
+    events = [e for e in profile.events() if e.device_type == getattr(DeviceType, device.upper())]
+    if not events:
+        raise RuntimeError("The profiler saw no kernel.")
+    figures = {"our_kernels_ms": 0.0, "other_kernels_ms": 0.0, "launches": len(events)}
+    for event in events:
+        whose = "our" if _OUR_KERNELS.search(event.name) else "other"
+        figures[f"{whose}_kernels_ms"] += event.time_range.elapsed_us() / 1000
+    return figures
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contender", choices=CONTENDERS)
-    parser.add_argument("--rehearse", action="store_true", help="tiny shapes on the CPU")
-    arguments = parser.parse_args()
-    device, budget = ("cpu", 0.0) if arguments.rehearse else ("cuda", _SECONDS_PER_WORKLOAD)
-    if arguments.rehearse and arguments.contender == "cuda":
-        import pytest
+def run(contender: str, entries: Iterable[cases.Entry], device: str, budget: float) -> bool:
+    """Whether everything could be measured."""
+    works: dict[str, peers.Work] = {}
 
-        from tests.shim import ShimBackend
+    def make_and_time(entry: cases.Entry) -> Figures:
+        work = entry.make(contender, entry.workload, device)
+        figures = times(work, budget)
+        if contender in cases.FUSED:
+            works[entry.name] = work
+        return figures
 
-        ShimBackend().install(pytest.MonkeyPatch())
-
-    failed = False
-    # Fewest steps first, so that a time limit costs the fewest results.
-    for workload in sorted(WORKLOADS.values(), key=lambda workload: workload.points):
-        record: dict[str, object] = {"workload": workload.name}
+    def record(name: str, measure: Callable[[], Figures]) -> bool:
         try:
-            case = Case(shrunk(workload) if arguments.rehearse else workload, device)
-            seconds = measure(CONTENDERS[arguments.contender](case), device, budget)
-            record.update(median_ms=1000 * statistics.median(seconds), calls=len(seconds))
+            figures: Figures | dict[str, str] = measure()
         except Exception as error:
-            record["error"] = f"{type(error).__name__}: {error}"
-            failed = True
-        print(json.dumps(record), flush=True)
-    return int(failed)
+            figures = {"error": f"{type(error).__name__}: {error}"}
+        print(json.dumps({"case": name, "contender": contender, **figures}), flush=True)
+        return "error" not in figures
+
+    chosen = (entry for entry in entries if contender in entry.contenders)
+    done = [record(entry.name, functools.partial(make_and_time, entry)) for entry in chosen]
+    # Afterwards, since launches can stay slower once the profiler has run.
+    done += [record(name, functools.partial(kernels, work, device)) for name, work in works.items()]
+    return all(done)
+
+
+def compile_kernels(contender: str, entries: Iterable[cases.Entry], device: str) -> None:
+    """Takes each step once, which leaves Triton's kernels in its cache on disk."""
+    for entry in entries:
+        entry.make(contender, entry.workload, device)()
+        print(f"Compiled {entry.name}.", flush=True)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contender")
+    parser.add_argument("--compile", action="store_true", help="time nothing")
+    arguments = parser.parse_args()
+    if arguments.compile:
+        compile_kernels(arguments.contender, cases.entries(), "cuda")
+    else:
+        raise SystemExit(not run(arguments.contender, cases.entries(), "cuda", budget=0.3))

@@ -94,7 +94,7 @@ def test_the_seed_and_a_saved_file_repeat_it(fitted, tmp_path):
     save(fitted, tmp_path / "model")
     assert load(tmp_path / "model").transform(wards()).equals(expected)
     assert tiny().fit_transform(wards()).equals(expected)
-    assert not tiny(random_state=1).fit_transform(wards()).equals(expected)
+    assert tiny(random_state=1).fit(wards()).history_ != fitted.history_
 
 
 def test_a_file_of_the_first_version_still_fills():

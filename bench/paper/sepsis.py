@@ -10,9 +10,11 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 from bench.paper import protocol, runner
+from fastsde.estimators import NeuralSDEClassifier
 from fastsde.estimators.panel import Panel
 
 HOURS = 72
+NAMES = protocol.NAMES | {"ensemble": "The default ensemble"}
 CLOCK, LABEL = "ICULOS", "SepsisLabel"
 
 
@@ -35,7 +37,7 @@ def read_records(files: Sequence[Path]) -> tuple[pd.DataFrame, np.ndarray]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = runner.parser(__doc__, data="holds the challenge's .psv records, at any depth")
-    parser.add_argument("--models", nargs="+", choices=protocol.NAMES, default=[*protocol.NAMES])
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=[*NAMES])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--max-epochs", type=int, default=200)
@@ -51,7 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     def work(data: Any, model: str, seed: int, **settings: Any) -> runner.Cell:
         panel, y = load()
         training, validation, test = protocol.parts_of(panel, y, seed)
-        classifier = protocol.make_classifier(model, seed, **settings)
+        if model == "ensemble":
+            classifier = NeuralSDEClassifier(random_state=seed, intensity=settings["intensity"])
+        else:
+            classifier = protocol.make_classifier(model, seed, **settings)
         classifier.fit(*training, validation=validation)
         return {
             "auroc": float(roc_auc_score(test[1], classifier.predict_proba(test[0])[:, 1])),
@@ -71,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     ]
     results = runner.run(args.results / "sepsis", cells, work)
     table = results.groupby(["model", "intensity"]).auroc.agg(runner.spread).unstack()
-    table = table.reindex(index=args.models, columns=[True, False]).rename(index=protocol.NAMES)
+    table = table.reindex(index=args.models, columns=[True, False]).rename(index=NAMES)
     table = table.set_axis(["With intensity", "Without"], axis=1).rename_axis("Model")
     print(f"Test AUROC, with {results.stays[0]:,} stays in all, {results.septic[0]:,} septic\n")
     print(runner.table(table))

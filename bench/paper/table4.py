@@ -85,16 +85,17 @@ def by_set(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def has_set(folder: Path, name: str) -> bool:
-    return name in IN_SKTIME or bool(_files(folder, name))
+    return name in IN_SKTIME or bool(split_files(folder, name))
 
 
 def read_set(folder: Path, name: str) -> Any:
     """Its training and test series together."""
-    files = _files(folder, name)
+    files = split_files(folder, name)
     return join(*map(read, files)) if files else read(name)
 
 
-def _files(folder: Path, name: str) -> list[Path]:
+def split_files(folder: Path, name: str) -> list[Path]:
+    """The training file and the test file, if the folder has both."""
     for suffix in (".ts", ".tsv", ".arff"):
         pair = [folder / name / f"{name}_{split}{suffix}" for split in ("TRAIN", "TEST")]
         if all(file.is_file() for file in pair):

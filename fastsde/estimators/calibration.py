@@ -11,6 +11,8 @@ _LEVELS = np.linspace(0, 1, 1001)
 _PRIOR_COUNT = 20
 # Errors that must lie beyond a level for it to be read from them.
 _TAIL_COUNT = 5
+# With this many independent errors, half of a proven correction is used.
+_HALF_TRUSTED = 30
 _TAIL = stats.t(df=3)
 
 # Ways to group forecasts. Each is the group of every forecast, and how many groups there are.
@@ -53,3 +55,22 @@ class Calibration(NamedTuple):
         for factors, (groups, _) in zip(self.factors, groupings, strict=True):
             quantiles = quantiles * factors[groups][..., None]
         return quantiles
+
+
+def earned_share(errors: np.ndarray, corrections: np.ndarray, clusters: np.ndarray) -> float:
+    """How much of `corrections` held-out `errors` bear out: 0 unless the gain is beyond chance.
+
+    Errors in different `clusters` count as independent.
+    """
+    clusters = np.unique(clusters, return_inverse=True)[1]
+    size = np.square(corrections).sum()
+    if not size > 0 or clusters.max() < 2:
+        return 0.0
+    slope = (errors * corrections).sum() / size
+    scatter = np.bincount(clusters, (errors - slope * corrections) * corrections)
+    chance = stats.t.ppf(0.975, clusters.max()) * np.linalg.norm(scatter) / size
+    if slope <= chance:
+        return 0.0
+    # The same errors chose when to stop training, so a few of them flatter the network.
+    trust = 1 / (1 + (_HALF_TRUSTED / len(scatter)) ** 2)
+    return float(trust * min(1, slope - chance**2 / slope))

@@ -1,47 +1,35 @@
 """Predicts how series go on."""
 
-import copy
-import functools
+import dataclasses
 import math
 import warnings
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-import torch
-from sklearn.linear_model import RidgeCV
-from sktime.forecasting.base import BaseForecaster, ForecastingHorizon
-from sktime.utils.validation.forecasting import check_fh
-from torch import Tensor, nn
+from sktime.forecasting.base import ForecastingHorizon
 
-from fastsde.estimators import frames, options
-from fastsde.estimators.cadence import Cadence, kind_of
+from fastsde.estimators import frames
+from fastsde.estimators.cadence import Cadence
 from fastsde.estimators.calibration import Calibration, Groupings
-from fastsde.estimators.networks import Head
+from fastsde.estimators.exogenous import Exogenous, as_table, at_rows
+from fastsde.estimators.forecast_interface import ForecastInterface
+from fastsde.estimators.forecast_paths import ForecastPaths
+from fastsde.estimators.forecast_windows import History, ScoredWindows
 from fastsde.estimators.panel import Panel
-from fastsde.estimators.readings import TOLERANCE, Readings, ranges
-from fastsde.estimators.windowed import MAX_WINDOW, WindowedSDE, at_times
+from fastsde.estimators.readings import TOLERANCE, Readings
+from fastsde.estimators.windowed import MAX_WINDOW
 
-# Enough to estimate the linear part, and the size of errors.
-_SAMPLE_WINDOWS = 512
-# Calm and lively windows are calibrated apart. The bounds are shares of the usual spread.
-_LIVELINESS = np.array([0.001, 0.01, 0.03, 0.1, 0.3, 1.5, 5])
+# In widths of the training data's range: how far a trend may carry a series without a warning.
+_DRIFT = 3
 
 
-class Lessons(NamedTuple):
-    """Windows that end at the rows `origins`, and which rows they are scored on."""
-
-    readings: Readings
-    origins: np.ndarray
-    is_target: np.ndarray
-
-
-class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
+class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
     """Forecasts one series or a panel, with gaps, unequal lengths and uneven time stamps.
 
     One model serves all series. Its SDE runs through the last `window_length` steps and on into
-    the future, where a head adds to a linear autoregression. The forecast is the mean of `n_paths`
-    sample paths, and intervals are their spread, calibrated on held-out data.
+    the future, where a head adds to a linear autoregression. Exogenous `X` enters both.
+    Intervals are calibrated on data that the fit had not seen.
 
     `horizon` is the solver's time for one window. The other options are NeuralSDEClassifier's.
 
@@ -59,7 +47,7 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
     _tags: ClassVar[dict[str, Any]] = {
         "y_inner_mtype": frames.MTYPES,
         "X_inner_mtype": frames.MTYPES,
-        "capability:exogenous": False,
+        "capability:exogenous": True,
         "capability:insample": False,
         "capability:pred_int": True,
         "capability:pred_int:insample": False,
@@ -67,10 +55,14 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
     }
 
     __validation: Any = None
-    _fh: Any
+    # The exogenous channels at the rows of `_recent`.
+    _recent_X: pd.DataFrame | None = None
 
     def fit(self, y: Any, X: Any = None, fh: Any = None, *, validation: Any = None) -> Self:
-        """Trains for steps up to the last of `fh`. `validation` replaces the held-out share."""
+        """Trains for steps up to the last of `fh`.
+
+        `validation` replaces the held-out share: other series, or with X a pair (y, X).
+        """
         # sktime's fit first clears every attribute that has no double underscore in its name.
         self.__validation = validation
         try:
@@ -78,71 +70,21 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
         finally:
             self.__validation = None
 
-    def predict(self, fh: Any = None, X: Any = None) -> Any:
-        """The mean of the sample paths at `fh`, in the type that y had."""
-        self.check_is_fitted()
-        if self._cadence.kind not in ("floats", "durations"):
-            return super().predict(fh, X)
-        # sktime would refuse to convert a result with such times.
-        mean = self._predict(self._check_fh(fh), None)
-        if self._y_metadata["mtype"] != "pd.Series":
-            return mean
-        return mean.iloc[:, 0].rename(self._converter_store_y.get("name"))
-
-    def with_history(self, y: Any) -> Self:
+    def with_history(self, y: Any, X: Any = None) -> Self:
         """A forecaster with the same weights, whose predictions carry on from the series in y."""
         self.check_is_fitted()
         other = self._copy()
-        frame, other._y = other._check_X_y(y=y)[1], None
-        other._update_y_X(frame)
-        other._remember(frame)
+        (X, frame), other._y, other._X = other._check_X_y(X, y)[:2], None, None
+        other._update_y_X(frame, X)
+        other._remember(frame, other._screened(frame, X))
         return other
 
-    def update(self, y: Any, X: Any = None, update_params: bool = True) -> Self:
-        """Takes in later rows of the series. If they are refused, nothing changes."""
-        before = vars(self._copy())
-        try:
-            return super().update(y, X, update_params)
-        except Exception:
-            self.__dict__.update(before)
-            raise
-
-    def _check_X_y(self, X: Any = None, y: Any = None, **kwargs: Any) -> Any:
-        if not frames.is_timed(y):
-            return super()._check_X_y(X, y, **kwargs)
-        if not y.size:
-            raise ValueError("y is empty. It needs at least one time and one channel.")
-        kind_of(frames.times(y))
-        y = y.iloc[frames.sorting(y)] if not y.index.is_monotonic_increasing else y
-        # sktime refuses times that are floats or repeated, so it checks a stand-in.
-        stand_in = y.set_axis(frames.with_times(y.index, np.arange(len(y))))
-        if y.index.nlevels > 1:
-            stand_in = pd.DataFrame(stand_in)
-        X, frame, *schemas = super()._check_X_y(X, stand_in, **kwargs)
-        return X, frame.set_axis(y.index), *schemas
-
-    def _set_cutoff_from_y(self, y: pd.DataFrame) -> None:
-        times = frames.times(y)
-        if kind_of(times) in ("floats", "durations"):
-            self._set_cutoff(times[[times.argmax()]])
-        else:
-            super()._set_cutoff_from_y(y)
-
-    def _check_fh(self, fh: Any, pred_int: bool = False) -> ForecastingHorizon:
-        # sktime's check needs evenly spaced times. `_targets` does the rest of its work.
-        if fh is None and self._fh is None:
-            raise ValueError("Pass the steps to forecast to fit, as in fit(y, fh=[1, 2, 3]).")
-        fh = self._fh if fh is None else check_fh(fh)
-        if not self.is_fitted:
-            self._fh = fh
-        return fh
-
-    def _fit(self, y: pd.DataFrame, X: None, fh: ForecastingHorizon) -> Self:
+    def _fit(self, y: pd.DataFrame, X: pd.DataFrame | None, fh: ForecastingHorizon) -> Self:
         self._cadence = Cadence.of(frames.series_numbers(y), frames.times(y))
         panel = self._panel(y)
         self._learn_scales(panel)
         readings = self._readings(panel)
-        lead = self._targets(y, fh)[2].max()
+        lead = self._forecast_times(y, fh)[2].max()
         if self._cadence.kind == "integers" and fh.is_relative and lead < 0.5:
             gap = round(self._encoder.spacing)
             warnings.warn(
@@ -157,39 +99,50 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
                 f"fh reaches {self._steps} steps ahead, but at most {most} can be learned: the "
                 f"span of the longest series, up to {MAX_WINDOW:,}. Forecast less far."
             )
+        X = None if X is None else at_rows(X, y.index)
+        self._exogenous = None if X is None else Exogenous.fit(X, readings)
+        if self._exogenous:
+            self._exogenous.screen(X)
+        history = self._history(y, X)
+        if self._exogenous:
+            # The model sees y without the exogenous effects.
+            rest = np.nan_to_num(history.readings.values)
+            self._range = np.stack([rest.min(0), rest.max(0)])
+        self._learn(*self._split(history))
+        self._remember(y, X)
+        return self
+
+    def _split(self, history: History) -> tuple[ScoredWindows, ScoredWindows | None]:
+        readings = history.readings
         everything = np.ones(len(readings), bool)
         if self.__validation is None:
-            to_go, length = (
-                readings.last + 1 - np.arange(len(readings)),
-                readings.last + 1 - readings.first,
-            )
+            to_go = readings.last + 1 - np.arange(len(readings))
+            length = readings.last + 1 - readings.first
             held = self._held_out(readings, to_go <= self.validation_fraction * length)
-            training, validation = self._lessons(readings, ~held), self._lessons(readings, held)
+            training, validation = self._windows(history, ~held), self._windows(history, held)
         else:
-            other = self._readings(self._panel(self._copy()._check_X_y(y=self.__validation)[1]))
-            training = self._lessons(readings, everything)
-            validation = self._lessons(other, np.ones(len(other), bool))
+            given = self.__validation
+            y, X = given if isinstance(given, tuple) else (given, None)
+            X, y = self._copy()._check_X_y(X, y)[:2]
+            other = self._history(y, self._screened(y, X))
+            training = self._windows(history, everything)
+            validation = self._windows(other, np.ones(len(y), bool))
             if validation is None:
                 raise ValueError("validation has no observation to forecast. Pass longer series.")
         if training is None:
-            training, validation = self._lessons(readings, everything), None
+            training, validation = self._windows(history, everything), None
         if training is None:
             raise ValueError(
                 f"No observation of y comes within {self._steps} steps after another row, so "
                 "there is nothing to learn from. Pass more data, or a longer fh."
             )
-        self._fit_linear(training)
-        self._train(
-            (functools.partial(self._loss, training), training.origins),
-            validation and (functools.partial(self._loss, validation), validation.origins),
-        )
-        self._calibrate(validation or training, is_held_out=validation is not None)
-        self._remember(y)
-        return self
+        return training, validation
 
-    def _update(self, y: pd.DataFrame, X: None = None, update_params: bool = True) -> Self:
+    def _update(
+        self, y: pd.DataFrame, X: pd.DataFrame | None = None, update_params: bool = True
+    ) -> Self:
         if update_params and self.get_config()["remember_data"]:
-            return self._fit(self._y.iloc[frames.sorting(self._y)], None, self._fh)
+            return self._fit(self._y.iloc[frames.sorting(self._y)], self._X, self._fh)
         if update_params:
             warnings.warn(
                 "update takes in the new rows but keeps the weights. Pass update_params=False, "
@@ -201,218 +154,143 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
                 f"y has {y.index.nlevels} index levels, but the series so far have "
                 f"{self._recent.index.nlevels}. To forecast other series, use with_history(y)."
             )
-        self._readings(self._panel(y))  # Refuses other channels and other kinds of time.
+        X = self._screened(y, X)
         y = y if set(y.columns) == set(self._recent) else y.set_axis(self._recent.columns, axis=1)
         joined = pd.concat([self._recent, y]).rename_axis(y.index.names)[y.columns]
         # As in sktime, each series now ends where y ends.
         is_new = np.arange(len(joined)) >= len(self._recent)
         series, time = frames.series_numbers(joined), self._cadence.in_steps(frames.times(joined))
         ends = pd.Series(time).where(is_new).groupby(series).transform("max").to_numpy()
-        joined = joined[is_new | ~((time > ends) | joined.index.isin(y.index))]
-        self._remember(joined.iloc[frames.sorting(joined)])
+        rows = np.flatnonzero(is_new | ~((time > ends) | joined.index.isin(y.index)))
+        rows = rows[frames.sorting(joined.iloc[rows])]
+        if X is not None:
+            X = pd.concat([self._recent_X, X]).set_axis(joined.index).iloc[rows]
+        self._remember(joined.iloc[rows], X)
         return self
 
-    def _predict(self, fh: ForecastingHorizon, X: None) -> pd.DataFrame:
-        index, mean, _, _ = self._forecast(fh)
+    def _predict(self, fh: ForecastingHorizon, X: Any) -> pd.DataFrame:
+        index, mean, _, _ = self._forecast(fh, X)
         return pd.DataFrame(mean[:, self._channel_order(self._recent)], index, self._recent.columns)
 
-    def _predict_quantiles(self, fh: ForecastingHorizon, X: None, alpha: Any) -> pd.DataFrame:
+    def _predict_quantiles(self, fh: ForecastingHorizon, X: Any, alpha: Any) -> pd.DataFrame:
         if not self._calibration.is_held_out:
             warnings.warn(
                 "No data was held out, so the intervals come from training errors and may be too "
                 "narrow. Raise validation_fraction, or pass validation= to fit.",
                 stacklevel=3,
             )
-        index, mean, spread, groupings = self._forecast(fh)
+        index, mean, spread, groupings = self._forecast(fh, X)
         sizes = self._calibration.quantiles(np.asarray(alpha), groupings)
         quantiles = mean[..., None] + spread[..., None] * sizes
         quantiles = quantiles[:, self._channel_order(self._recent)]
         columns = self._get_columns(method="predict_quantiles", alpha=alpha)
         return pd.DataFrame(quantiles.reshape(len(index), -1), index, columns)
 
-    def _forecast(self, fh: Any) -> tuple[pd.Index, np.ndarray, np.ndarray, Groupings]:
-        """Labels, and `_moments` in y's units. The channels are in the order of training."""
-        index, series, lead = self._targets(self._recent, fh)
+    def _forecast(self, fh: Any, X: Any) -> tuple[pd.Index, np.ndarray, np.ndarray, Groupings]:
+        """Labels, means and spreads in y's units, and groups. Channels are in training's order."""
+        index, series, lead = self._forecast_times(self._recent, fh)
         if lead.max() > self._steps + TOLERANCE:
             raise ValueError(
                 f"fh reaches {lead.max():g} steps ahead, but this forecaster was trained for "
                 f"{self._steps}. Fit it again with a longer fh."
             )
-        readings = self._readings(self._panel(self._recent))
-        mean, spread, groupings = self._moments(readings, np.unique(readings.last), series, lead)
+        history, origins = self._history_and_future(index, X)
+        moments = self._moments(history, origins, series, lead)
+        mean = moments.linear + self._share * moments.correction
+        if self._exogenous:
+            ends = origins[series]
+            ahead = history.drivers.resample(ends, lead[:, None], history.drivers.last[ends])[0]
+            mean += ahead[:, 0] @ self._exogenous.effects
+        spread, groupings = self._uncertainty(moments, lead)
         encoder = self._encoder
         return index, mean * encoder.scale + encoder.mean, spread * encoder.scale, groupings
 
-    def _targets(self, y: pd.DataFrame, fh: Any) -> tuple[pd.Index, np.ndarray, np.ndarray]:
-        """For each series of y and each of fh: a label, the series, and the steps past its end."""
-        ends = y.index[np.diff(frames.series_numbers(y), append=-1) != 0]
-        last, wanted = ends.get_level_values(-1), fh.to_pandas()
-        series, which = np.divmod(np.arange(len(ends) * len(wanted)), len(wanted))
-        if not fh.is_relative:
-            times = wanted[which]
-        elif isinstance(wanted, pd.TimedeltaIndex):
-            times = last[series] + wanted[which]
-        else:
-            later = [self._cadence.after(last, step) for step in wanted.tolist()]
-            times = later[0].append(later[1:])[which * len(ends) + series]
-        self._cadence.check(times)
-        if getattr(last, "tz", None) is not None:
-            times = times.tz_convert(last.tz)
-        counts = self._cadence.in_steps(last.append(times)) / self._encoder.spacing
-        lead = counts[len(ends) :] - counts[series]
-        if lead.min() <= 0:
-            raise NotImplementedError(
-                f"NeuralSDEForecaster can not perform in-sample prediction, but fh asks for "
-                f"{times[lead.argmin()]}. Use NeuralSDEImputer for times within a series."
+    def _history_and_future(self, index: pd.Index, X: Any) -> tuple[History, np.ndarray]:
+        """The recent rows, then those of X up to the times `index`. Also y's last rows."""
+        y, known = self._recent, self._recent_X
+        if self._exogenous and X is None:
+            warnings.warn(
+                "The forecaster was fitted with X, but none was passed for the forecast's times, "
+                "so X's last values are held. Pass X= with those times.",
+                stacklevel=2,
             )
-        return frames.with_times(ends[series], times), series, lead
+        if not self._exogenous or X is None:
+            self._warn_if_unused(X)
+            history = self._history(y, known)
+            return history, np.unique(history.readings.last)
+        X = as_table(X, y)
+        at_rows(X, index)
+        joined = pd.concat([known, self._named_as_in_training(X)]).rename_axis(y.index.names)
+        series, time = frames.series_numbers(joined), self._cadence.in_steps(frames.times(joined))
+        is_past = np.arange(len(joined)) < len(y)
+        ends = pd.Series(time).where(is_past).groupby(series).transform("max").to_numpy()
+        reach = ends + self._steps * self._encoder.spacing * (1 + TOLERANCE)
+        is_future = (ends < time) & (time <= reach)
+        self._exogenous.screen(joined[is_future])
+        rows = np.flatnonzero(is_past | is_future)
+        rows = rows[frames.sorting(joined.iloc[rows])]
+        padded = y.reset_index(drop=True).reindex(rows).set_axis(joined.index[rows])
+        places = np.flatnonzero(is_past[rows])
+        origins = places[np.diff(series[rows][places], append=-1) != 0]
+        return self._history(padded, joined.iloc[rows]), origins
+
+    def _screened(self, y: pd.DataFrame, X: pd.DataFrame | None) -> pd.DataFrame | None:
+        """Refuses or warns of what is odd in new data. Gives X at y's rows, if it is used."""
+        self._screen(self._panel(y), _DRIFT)
+        if not self._exogenous:
+            self._warn_if_unused(X)
+            return None
+        if X is None:
+            warnings.warn(
+                "The forecaster was fitted with X, but these rows of y came without, so X counts "
+                "as missing there. Pass X= with their times.",
+                stacklevel=2,
+            )
+            columns = self._exogenous.encoder.channels or range(len(self._exogenous.effects))
+            X = pd.DataFrame(np.nan, y.index, columns)
+        X = self._named_as_in_training(at_rows(X, y.index))
+        self._exogenous.screen(X)
+        return X
+
+    def _named_as_in_training(self, X: pd.DataFrame) -> pd.DataFrame:
+        assert self._exogenous
+        panel = self._exogenous.encoder.ordered(frames.as_panel(X))
+        values = panel.values[frames.sorting(X).argsort()]
+        return pd.DataFrame(values, X.index, panel.channels)
+
+    def _warn_if_unused(self, X: Any) -> None:
+        if X is not None:
+            warnings.warn("X is not used, since fit was given none. Fit with X.", stacklevel=2)
+
+    def _history(self, y: pd.DataFrame, X: pd.DataFrame | None) -> History:
+        """X has y's rows. What it explains at the same time is taken out of y."""
+        readings = self._readings(self._panel(y))
+        rows = readings.series, readings.time
+        if not self._exogenous:
+            return History(readings, Readings(*rows, readings.values[:, :0]))
+        drivers = self._exogenous.readings(X, readings)
+        rest = readings.values - drivers.values @ self._exogenous.effects
+        return History(Readings(*rows, rest), drivers)
 
     def _panel(self, y: pd.DataFrame) -> Panel:
         time = pd.MultiIndex.from_arrays(
             [frames.series_numbers(y), self._cadence.in_steps(frames.times(y))]
         )
-        return Panel.read(y.set_axis(time))
+        return dataclasses.replace(Panel.read(y.set_axis(time)), labels=y.index)
 
-    def _copy(self) -> Self:
-        """Shares the weights, but not the dicts that sktime writes to."""
-        other = copy.copy(self)
-        other.__dict__.update({k: v.copy() for k, v in vars(self).items() if isinstance(v, dict)})
-        return other
-
-    def _remember(self, y: pd.DataFrame) -> None:
+    def _remember(self, y: pd.DataFrame, X: pd.DataFrame | None) -> None:
         """Keeps the rows that each series' last window reads."""
         readings = self._readings(self._panel(y))
+        if X is not None:
+            X = self._named_as_in_training(X)
+            both = np.c_[readings.values, X.to_numpy()]
+            readings = Readings(readings.series, readings.time, both)
         rows = np.arange(len(readings))
         start = readings.row_at(readings.last, -self.window_length)
         following = readings.following(rows + 1)
         is_latest = (readings.seen & (following > start[:, None])).any(1)
-        self._recent = y[(rows >= start) | is_latest].copy()
-
-    def _lessons(self, readings: Readings, is_target: np.ndarray) -> Lessons | None:
-        is_target = is_target & readings.seen.any(1)
-        rows, count = np.arange(len(readings)), is_target.cumsum()
-        has_target = count[readings.row_at(rows, self._steps)] > count[readings.row_at(rows, 0)]
-        # Forecasts are mostly made from full windows, so a series' first rows teach little.
-        warm_up = np.minimum(self.window_length - 1, readings.time[readings.last] // 4)
-        origins = rows[has_target & (readings.time >= warm_up)]
-        return Lessons(readings, origins, is_target) if len(origins) else None
-
-    def _answers(
-        self, lessons: Lessons, origins: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows that these windows predict: their windows, their leads and the rows."""
-        readings = lessons.readings
-        window, row = ranges(*(readings.row_at(origins, lead) + 1 for lead in (0, self._steps)))
-        window, row = window[lessons.is_target[row]], row[lessons.is_target[row]]
-        return window, readings.time[row] - readings.time[origins[window]], row
-
-    def _offsets(self) -> np.ndarray:
-        return np.arange(1 - self.window_length, 1)
-
-    def _make_network(self) -> nn.ModuleDict:
-        channels = len(self._encoder.mean)
-        head = Head(self.hidden_channels, channels, self.dropout)
-        # Training starts near the linear forecast.
-        with torch.no_grad():
-            head.last.weight *= 0.1
-            head.last.bias.zero_()
-        return nn.ModuleDict({"sde": self._make_sde(3 * channels + 1), "head": head})
-
-    def _paths(
-        self, readings: Readings, origins: np.ndarray, n_paths: int, generator: torch.Generator
-    ) -> tuple[Tensor, np.ndarray]:
-        """Changes (paths, windows, steps + 1, channels) from the last values, and the past."""
-        past, staleness = readings.resample(origins, self._offsets(), origins)
-        unit = self._unit(past)
-        changes = (past - past[:, -1:]) / unit[:, None]
-        parts = [changes, staleness, self._familiar(past), np.ones_like(past[..., :1])]
-        x = nn.functional.pad(self._tensor(np.concatenate(parts, -1)), (0, 0, 0, self._steps))
-        z = self._solve("sde", x, n_paths, generator)[:, :, self.window_length - 1 :]
-        linear = self._tensor(self._autoregression @ np.diff(past, axis=1))
-        # asinh keeps one path that strays far from ruling the mean.
-        paths = linear + self.network_["head"](z.asinh(), generator) * self._tensor(unit)[:, None]
-        return paths, past
-
-    def _unit(self, past: np.ndarray) -> np.ndarray:
-        """Each window has its own, so that small and large series can share the model."""
-        spread, usual = past.std(1), self._usual_spread
-        return spread + np.where(spread > 1e-9 * usual, np.minimum(usual, 10 * spread), usual)
-
-    def _fit_linear(self, lessons: Lessons) -> None:
-        """Ridge regression of a channel's coming changes on its past ones."""
-        readings, rows = lessons.readings, np.arange(len(lessons.readings))
-        last = np.maximum.accumulate(np.where(lessons.is_target, rows, 0))[readings.last]
-        room = (readings.time[last] - readings.time)[lessons.origins]
-        origins = _some(lessons.origins[room >= min(self._steps, room.max()) - TOLERANCE])
-        past = readings.resample(origins, self._offsets(), origins)[0]
-        future = readings.resample(origins, np.arange(1, self._steps + 1), last[origins])[0]
-        self._usual_spread = np.maximum(past.std(1).mean(0), 1e-9)
-        unit = (past.std(1) + self._usual_spread)[:, None]
-        inputs, outputs = (
-            (part / unit).swapaxes(1, 2).reshape(-1, part.shape[1])
-            for part in (np.diff(past, axis=1), future - past[:, -1:])
-        )
-        # A row for each lead from 0.
-        self._autoregression = np.zeros((self._steps + 1, self.window_length - 1))
-        if len(inputs) > 1:
-            ridge = RidgeCV(np.logspace(-2, 4, 13), fit_intercept=False)
-            self._autoregression[1:] = ridge.fit(inputs, outputs).coef_
-
-    def _loss(self, lessons: Lessons, origins: np.ndarray, generator: torch.Generator) -> Tensor:
-        """The CRPS from two paths, which is least where their spread is right."""
-        paths, past = self._paths(lessons.readings, origins, 2, generator)
-        last, unit = past[:, -1], past.std(1) + self._usual_spread
-        window, lead, row = self._answers(lessons, origins)
-        seen = lessons.readings.seen[row]
-        change = self._tensor(np.where(seen, lessons.readings.values[row] - last[window], 0))
-        a, b = at_times(paths, window, lead)
-        score = ((a - change).abs() + (b - change).abs() - (a - b).abs()) / 2
-        crps = (score * self._tensor(seen / unit[window])).sum() / int(seen.sum())
-        # The CRPS all but ignores rare jumps, which the mean must allow for. The product of two
-        # paths' errors estimates the mean's squared error, and is floored because it is noisy.
-        weight = self._tensor(seen / self._usual_spread.mean() / math.sqrt(seen.sum()))
-        a, b = (a - change) * weight, (b - change) * weight
-        squared = torch.maximum((a * b).sum(), (a + b).square().sum() / 12)
-        return crps + (squared + 1e-12).sqrt() / 2
-
-    @torch.no_grad()
-    def _moments(
-        self, readings: Readings, origins: np.ndarray, window: np.ndarray, lead: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, Groupings]:
-        """The paths' mean and deviation at `lead` after each origins[window], and groups."""
-        generator = self._ready()
-        size = self._windows_at_once(self.window_length + self._steps, 1)
-        channels = readings.values.shape[1]
-        mean, spread, liveliness = np.empty((3, len(window), channels))
-        for start in range(0, len(origins), size):
-            paths, past = self._paths(
-                readings, origins[start : start + size], self.n_paths, generator
-            )
-            part = slice(*np.searchsorted(window, [start, start + size]))
-            own = window[part] - start
-            ahead = at_times(paths, own, lead[part]).cpu().double().numpy()
-            mean[part], spread[part] = past[own, -1] + ahead.mean(0), ahead.std(0, ddof=1)
-            liveliness[part] = past.std(1)[own] / self._usual_spread
-        groupings = [
-            (np.searchsorted(_LIVELINESS, liveliness), len(_LIVELINESS) + 1),
-            (np.arange(channels), channels),
-            (np.rint(lead[:, None]).clip(1, self._steps).astype(int) - 1, self._steps),
-        ]
-        return mean, spread, groupings
-
-    def _calibrate(self, lessons: Lessons, is_held_out: bool) -> None:
-        readings, origins = lessons.readings, _some(lessons.origins)
-        window, lead, row = self._answers(lessons, origins)
-        mean, spread, groupings = self._moments(readings, origins, window, lead)
-        if not np.isfinite(mean + spread).all():
-            raise ValueError("The sample paths blew up. Lower horizon or learning_rate.")
-        errors = (readings.values[row] - mean) / np.maximum(spread, 1e-30)
-        values = int(readings.seen[np.unique(row)].sum())
-        self._calibration = Calibration.fit(errors, groupings, values, is_held_out)
-
-    def _check_options(self) -> None:
-        super()._check_options()
-        options.check({"n_paths": self.n_paths}, n_paths=options.integer(2, 100_000))
+        is_kept = (rows >= start) | is_latest
+        self._recent, self._recent_X = y[is_kept].copy(), None if X is None else X[is_kept]
 
     def _export(self) -> dict[str, Any]:
         fh = pd.DataFrame(index=self._fh.to_pandas())
@@ -422,6 +300,10 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
             "steps": self._steps,
             "usual_spread": self._usual_spread,
             "autoregression": self._autoregression,
+            "coupling": self._coupling,
+            "exogenous": self._exogenous and self._exogenous.export(),
+            "recent_X": None if self._recent_X is None else frames.export(self._recent_X),
+            "is_backtested": self._is_backtested,
             "calibration": self._calibration._asdict(),
             "recent": frames.export(self._recent),
             "fh": frames.export(fh),
@@ -434,15 +316,16 @@ class NeuralSDEForecaster(WindowedSDE, BaseForecaster):
         self._cadence, self._steps = Cadence(**state["cadence"]), state["steps"]
         self._usual_spread, self._autoregression = state["usual_spread"], state["autoregression"]
         self._calibration = Calibration(**state["calibration"])
+        self._coupling, self._is_backtested = (
+            state.get("coupling"),
+            state.get("is_backtested", False),
+        )
+        if state.get("exogenous"):
+            self._exogenous = Exogenous.restore(state["exogenous"])
+            self._recent_X = frames.restore(state["recent_X"])
         super()._restore(state)
         self._recent = self._check_X_y(y=frames.restore(state["recent"]))[1]
         self._set_cutoff_from_y(self._recent)
         self._y_metadata["mtype"], self._converter_store_y["name"] = state["mtype"], state["name"]
         self._fh = ForecastingHorizon(frames.restore(state["fh"]).index, state["is_relative"])
         self._state = "fitted"
-
-
-def _some(origins: np.ndarray) -> np.ndarray:
-    """An even selection."""
-    count = min(len(origins), _SAMPLE_WINDOWS)
-    return origins[np.arange(count) * len(origins) // count]

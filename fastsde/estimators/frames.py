@@ -1,9 +1,11 @@
 """Frames of one series or many: time is the index's last level, and the others name the series."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 
 from fastsde.estimators.panel import Panel
 
@@ -15,6 +17,16 @@ def is_timed(data: Any) -> bool:
     if not isinstance(data, pd.Series | pd.DataFrame):
         return False
     return not data.size or not isinstance(data.iloc[(0,) * data.ndim], pd.Series | np.ndarray)
+
+
+def refuse_categories(frame: pd.DataFrame) -> None:
+    for name, column in frame.items():
+        if (
+            column.dtype.kind == "O"
+            and column.notna().any()
+            and not is_numeric_dtype(column.infer_objects())
+        ):
+            raise TypeError(f"Channel {name!r} of X is categorical. Encode it or remove it.")
 
 
 def times(frame: pd.DataFrame) -> pd.Index:
@@ -37,7 +49,9 @@ def sorting(frame: pd.DataFrame) -> np.ndarray:
 def as_panel(frame: pd.DataFrame) -> Panel:
     """Its rows are in the order of `sorting`."""
     index = pd.MultiIndex.from_arrays([series_numbers(frame), times(frame)])
-    return Panel.read(frame.set_axis(index))
+    return dataclasses.replace(
+        Panel.read(frame.set_axis(index)), labels=frame.index[sorting(frame)]
+    )
 
 
 def with_times(index: pd.Index, new: Any) -> pd.Index:

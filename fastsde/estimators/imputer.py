@@ -2,20 +2,20 @@
 
 import functools
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api.types import is_numeric_dtype
 from sktime.transformations.base import BaseTransformer
 from torch import Tensor, nn
 
 from fastsde.estimators import frames
+from fastsde.estimators.calibration import earned_share
 from fastsde.estimators.networks import Head
 from fastsde.estimators.randomness import next_seed
 from fastsde.estimators.readings import TOLERANCE, Neighbour, Readings, between, ranges
-from fastsde.estimators.windowed import MOST_INPUT, WindowedSDE, WindowLoss, at_times
+from fastsde.estimators.windowed import MOST_INPUT, WindowedSDE, at_times
 
 # How many numbers of each kind the head gives `_blend` for a value.
 _OUTPUTS = (3, 1, 1, 2, 1)
@@ -25,6 +25,27 @@ _MOST_HIDDEN = 0.5
 _MARGIN = 8
 # In units of the usual error.
 _OUTLIER = 10.0
+# What the trained network is judged on.
+_JUDGED_WINDOWS, _JUDGED_PATHS = 512, 4
+
+
+class ScoredWindows(NamedTuple):
+    """Windows that begin at the rows `starts`, and are scored on the targets in them."""
+
+    readings: Readings
+    is_target: np.ndarray
+    starts: np.ndarray
+    # For each row, the last row of a window that begins there.
+    ends: np.ndarray
+
+
+class Trial(NamedTuple):
+    """For each hidden value: each path's guess, the straight line's, the truth and its row."""
+
+    paths: Tensor
+    lines: np.ndarray
+    values: np.ndarray
+    rows: np.ndarray
 
 
 class NeuralSDEImputer(WindowedSDE, BaseTransformer):
@@ -59,13 +80,7 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
             return super()._check_X_y(X, y, return_metadata)
         # sktime refuses times that are floats or unsorted. Panel checks these frames instead.
         frame = pd.DataFrame(X)
-        for name, column in frame.items():
-            if (
-                column.dtype.kind == "O"
-                and column.notna().any()
-                and not is_numeric_dtype(column.infer_objects())
-            ):
-                raise TypeError(f"Channel {name!r} of X is categorical. Encode it or remove it.")
+        frames.refuse_categories(frame)
         return (frame, None, {"given": X}, None, None) if return_metadata else (frame, *[None] * 3)
 
     def _convert_output(self, X: pd.DataFrame, metadata: Any, inverse: bool = False) -> Any:
@@ -89,17 +104,41 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         kept = Readings(
             readings.series, readings.time, np.where(held[:, None], np.nan, readings.values)
         )
-        training, validation = self._lessons(kept, ~held), self._lessons(readings, held)
+        training, validation = (
+            self._scored_windows(kept, ~held),
+            self._scored_windows(readings, held),
+        )
         if training is None:
-            training, validation = self._lessons(readings, np.ones_like(held)), None
+            training, validation = self._scored_windows(readings, np.ones_like(held)), None
         assert training is not None
-        self._train(training, validation)
+        self._train(
+            (functools.partial(self._loss, training), training.starts),
+            validation and (functools.partial(self._loss, validation), validation.starts),
+        )
+        if self.validation_fraction:
+            self._share = self._earned_share(validation) if validation else 0.0
         return self
+
+    @torch.no_grad()
+    def _earned_share(self, windows: ScoredWindows) -> float:
+        """How much of the correction to straight lines the held-out values bear out."""
+        generator = torch.Generator().manual_seed(self._seed + 1)
+        starts = windows.starts[
+            np.linspace(0, len(windows.starts) - 1, _JUDGED_WINDOWS).astype(int)
+        ]
+        size = self._windows_at_once(self.window_length, sum(_OUTPUTS))
+        found = []
+        for some in np.split(starts, range(size, len(starts), size)):
+            trial = self._trial(windows, some, min(self.n_paths, _JUDGED_PATHS), generator)
+            correction = trial.paths.mean(0).cpu().numpy() - trial.lines
+            found.append((trial.values - trial.lines, correction, trial.rows))
+        return earned_share(*map(np.concatenate, zip(*found, strict=True)))
 
     @torch.no_grad()
     def _transform(self, X: pd.DataFrame, y: None = None) -> pd.DataFrame:
         generator, panel = self._ready(), frames.as_panel(X)
         readings = self._readings(panel)
+        self._screen(panel, margin=3)
         row, channel = np.nonzero(~readings.seen)
         # A window fills its middle half, or more of it at either end of a series.
         half, span = (self.window_length - 1) / 2, readings.time[readings.last[row]]
@@ -120,16 +159,14 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
             paths = self._paths(
                 readings, first[windows], start[windows], gaps, self.n_paths, generator
             )
-            filled[gaps[1:]] = paths.mean(0).cpu().numpy()
+            lines = between(*readings.around(*gaps[1:]))
+            filled[gaps[1:]] = lines + self._share * (paths.mean(0).cpu().numpy() - lines)
         filled = (filled * self._encoder.scale + self._encoder.mean)[:, self._channel_order(X)]
         values = np.empty_like(filled)
         values[frames.sorting(X)] = np.where(np.isnan(panel.values), filled, panel.values)
         return pd.DataFrame(values, X.index, X.columns)
 
-    def _lessons(
-        self, readings: Readings, is_target: np.ndarray
-    ) -> tuple[WindowLoss, np.ndarray] | None:
-        """A loss on the rows `is_target`, and the rows at which its windows start."""
+    def _scored_windows(self, readings: Readings, is_target: np.ndarray) -> ScoredWindows | None:
         rows, is_scored = np.arange(len(readings)), is_target & readings.seen.any(1)
         ends, count = readings.row_at(rows, self.window_length - 1), is_scored.cumsum()
         # Once a window reaches the end of a series, later ones add nothing.
@@ -137,17 +174,14 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         starts = rows[is_new & (count[ends] > count - is_scored)]
         if not len(starts):
             return None
-        loss = functools.partial(self._loss, readings, is_target, ends)
-        return loss, starts.repeat(math.ceil(_LEAST_WINDOWS / len(starts)))
+        starts = starts.repeat(math.ceil(_LEAST_WINDOWS / len(starts)))
+        return ScoredWindows(readings, is_target, starts, ends)
 
-    def _loss(
-        self,
-        readings: Readings,
-        is_target: np.ndarray,
-        ends: np.ndarray,
-        starts: np.ndarray,
-        generator: torch.Generator,
-    ) -> Tensor:
+    def _trial(
+        self, windows: ScoredWindows, starts: np.ndarray, n_paths: int, generator: torch.Generator
+    ) -> Trial:
+        """Hides values in the windows at `starts`, and restores them."""
+        readings, is_target, _, ends = windows
         # Rows just outside a window are neighbours too, as they are in `transform`.
         first = np.maximum(starts - _MARGIN, readings.first[starts])
         window, row = ranges(first, np.minimum(ends[starts] + _MARGIN, readings.last[starts]) + 1)
@@ -157,10 +191,16 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         shown = Readings(window, time, np.where(hidden, np.nan, values))
         is_scored = is_target[row] & (starts[window] <= row) & (row <= ends[starts[window]])
         scored = hidden & readings.seen[row] & is_scored[:, None]
-        row, channel = np.nonzero(scored)
+        source, (row, channel) = row, np.nonzero(scored)
         gaps, start = (window[row], row, channel), readings.time[starts] - readings.time[first]
-        paths = self._paths(shown, np.unique(shown.first), start, gaps, 1, generator)
-        errors = (paths[0] - self._tensor(values[scored])) / self._unit.mean()
+        paths = self._paths(shown, np.unique(shown.first), start, gaps, n_paths, generator)
+        return Trial(paths, between(*shown.around(row, channel)), values[scored], source[row])
+
+    def _loss(
+        self, windows: ScoredWindows, starts: np.ndarray, generator: torch.Generator
+    ) -> Tensor:
+        trial = self._trial(windows, starts, 1, generator)
+        errors = (trial.paths[0] - self._tensor(trial.values)) / self._unit.mean()
         # Squared, but for outliers.
         losses = 2 * nn.functional.huber_loss(
             errors, torch.zeros_like(errors), reduction="sum", delta=_OUTLIER
@@ -184,7 +224,7 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         start: np.ndarray,
         gaps: tuple[np.ndarray, np.ndarray, np.ndarray],
         n_paths: int,
-        generator: torch.Generator,
+        generator: torch.Generator | None,
     ) -> Tensor:
         """(paths, gaps), for gaps given by window, row and channel.
 

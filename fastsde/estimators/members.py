@@ -22,6 +22,10 @@ _STRETCHES = 8
 _MOST_CHANNELS, _MOST_MIXED = 48, 9
 _QUANTILE_SAMPLE = 512
 _FEEDBACK, _NOISE = 0.25, 0.2
+# Feedback grows with the gain up to here. More would blur the sharpest units.
+_SOFT = 8
+# A steeper unit would answer to the rounding of float32.
+_STEEPEST = 3e4
 
 
 class View(NamedTuple):
@@ -94,20 +98,19 @@ class Member(nn.Module):
         seen = np.sort(weight.T @ lagged[cells[:, 0], cells[:, 1]].double().numpy().T)
         # The quartiles, since a few large swings would hide the detail of all other series.
         quartiles = seen[:, 3 * _QUANTILE_SAMPLE // 4] - seen[:, _QUANTILE_SAMPLE // 4]
-        spread = np.where(quartiles > 1e-5, quartiles, seen.std(1)) + 0.01 * seen.std(1) + 1e-3
+        spread = np.where(quartiles > 1e-5, quartiles, seen.std(1) + 1e-2)
         gain = _log_uniform(rng, *gains, width)
+        slope = np.minimum(gain / spread, _STEEPEST)
         threshold = seen[np.arange(width), rng.integers(_QUANTILE_SAMPLE, size=width)]
-        # Off the value itself, where rounding would decide for all readings that tie with it.
-        threshold += 0.01 * spread * rng.standard_normal(width)
 
         distances = np.linspace(0, 1, _STRETCHES)[:, None] - rng.random(width)
         around = np.exp(-0.5 * (distances / _log_uniform(rng, 0.05, 0.3, width)) ** 2)
         fading = _log_uniform(rng, 1 / float(ends.max()), 1, width)
         paces = np.r_[np.choose(listening, [1, around, 0]), [fading * (listening == RECENT)]]
         weights = {
-            "weight": weight * gain / spread,
-            "bias": -threshold * gain / spread,
-            "feedback": -_FEEDBACK * gain * rng.random(width) ** 3,
+            "weight": weight * slope,
+            "bias": rng.standard_normal(width) / 2 - threshold * slope,
+            "feedback": -_FEEDBACK * np.minimum(gain, _SOFT) * rng.random(width),
             "leak": listening == RECENT,
             "paces": paces,
             "sigma": _NOISE * rng.uniform(-1, 1, width),

@@ -41,7 +41,7 @@ class Head(nn.Module):
         self.first, self.last = nn.Linear(width, width), nn.Linear(width, outputs)
         self.dropout = dropout
 
-    def forward(self, z: Tensor, generator: torch.Generator) -> Tensor:
+    def forward(self, z: Tensor, generator: torch.Generator | None) -> Tensor:
         hidden = self.first(z).relu()
         if self.training and self.dropout:
             kept = torch.rand(hidden.shape, generator=generator) >= self.dropout

@@ -67,3 +67,22 @@ class SharedBrownian:
         first, second = torch.from_numpy(draws).to(self.device)
         dW, dU = from_normals(first, second if return_U else None, t1 - t0)
         return (dW.expand(self.shape), dU.expand(self.shape)) if return_U else dW.expand(self.shape)
+
+
+class StackedBrownian:
+    """Several SharedBrownian paths in one solve, whose rows are (paths, windows)."""
+
+    levy_area_approximation = "space-time"
+
+    def __init__(self, shape: tuple[int, int, int], device: torch.device, seed: list[int]) -> None:
+        self._paths, self._windows, width = shape
+        self.shape, self.device = (self._paths * self._windows, width), device
+        self._generator = np.random.default_rng(seed)
+
+    def __call__(self, t0: Tensor, t1: Tensor, return_U: bool = False) -> Any:
+        size = 2, (self._paths + 1) // 2, self.shape[1]
+        draws = torch.from_numpy(self._generator.standard_normal(size, np.float32))
+        first, second = torch.cat([draws, -draws], 1)[:, : self._paths].to(self.device)
+        parts = from_normals(first, second if return_U else None, t1 - t0)[: 1 + return_U]
+        rows = tuple(part.repeat_interleave(self._windows, 0) for part in parts)
+        return rows if return_U else rows[0]

@@ -43,13 +43,16 @@ class Bounds(NamedTuple):
         values = np.fmin(np.fmax(panel.values, self.fences[0]), self.fences[1])
         return dataclasses.replace(panel, values=np.where(np.isnan(panel.values), np.nan, values))
 
-    def blanked(self, panel: Panel, margin: float, warn: bool = True) -> Panel:
-        """Wild cells become gaps, but in a series that lies out there as a whole."""
+    def blanked(self, panel: Panel, margin: float | None) -> Panel:
+        """Wild cells become gaps, but in a series that lies out there as a whole.
+
+        `margin` is how many widths of the bulk a channel may drift. With None, nothing is said.
+        """
         is_wild = is_outside(panel.values, self.fences)
         if is_wild.any():
             medians = pd.DataFrame(panel.values).groupby(panel.series).median().to_numpy()
             is_wild &= ~is_outside(medians, self.fences)[panel.series]
-        if warn:
+        if margin is not None:
             self._warn_of_units(panel, margin)
             _warn_of_wild(panel, is_wild, "Such a value is read as missing")
         return dataclasses.replace(panel, values=np.where(is_wild, np.nan, panel.values))

@@ -14,8 +14,9 @@ from fastsde.estimators.base import SDEEstimator
 from fastsde.estimators.encoding import Encoder
 from fastsde.estimators.networks import make_sde
 from fastsde.estimators.panel import Panel
-from fastsde.estimators.randomness import as_seed, next_seed, seeded_layers
+from fastsde.estimators.randomness import StackedBrownian, as_seed, next_seed, seeded_layers
 from fastsde.estimators.readings import Readings, typical_gap
+from fastsde.estimators.screening import Bounds, warn_of_empty_series
 from fastsde.estimators.training import Settings, train
 from fastsde.models.base import ControlledSDE
 from fastsde.paths import hermite_cubic_coefficients_with_backward_differences
@@ -34,6 +35,12 @@ WindowLoss = Callable[[np.ndarray, torch.Generator], Tensor]
 
 
 class WindowedSDE(SDEEstimator):
+    # What holds for a model that was saved or pickled without them.
+    _bounds: Bounds | None = None
+    _shares_noise = False
+    # How much of the network's correction is used.
+    _share = 1.0
+
     def __init__(
         self,
         model: str = "lnsde",
@@ -87,8 +94,17 @@ class WindowedSDE(SDEEstimator):
         self._encoder = dataclasses.replace(
             Encoder.fit(panel, max_steps=2), spacing=typical_gap(panel.series, panel.elapsed)
         )
-        scaled = np.nan_to_num((panel.values - self._encoder.mean) / self._encoder.scale)
+        self._bounds, self._shares_noise, self._share = Bounds.fit(panel), True, 1.0
+        tame = self._bounds.blanked(panel, margin=np.inf)
+        scaled = np.nan_to_num(self._encoder.scaled(tame))
         self._range = np.stack([scaled.min(0), scaled.max(0)])
+
+    def _screen(self, panel: Panel, margin: float) -> None:
+        """Warns of what is odd in new data, whose channels may drift by `margin` of their range."""
+        panel = self._encoder.ordered(panel)
+        warn_of_empty_series(panel, "its values are only a guess")
+        if self._bounds:
+            self._bounds.blanked(panel, margin)
 
     def _familiar(self, levels: np.ndarray) -> np.ndarray:
         """Levels as the network is shown them. It knows nothing past the training data's range."""
@@ -101,6 +117,8 @@ class WindowedSDE(SDEEstimator):
                 f"The times are {panel.clock}, but the training data had {encoder.clock}. "
                 "Give times in the same way."
             )
+        if self._bounds:
+            panel = self._bounds.blanked(encoder.ordered(panel), margin=None)
         return Readings(panel.series, panel.elapsed / encoder.spacing, encoder.scaled(panel))
 
     def _channel_order(self, frame: pd.DataFrame) -> np.ndarray:
@@ -126,7 +144,7 @@ class WindowedSDE(SDEEstimator):
 
     def _build(self) -> None:
         with seeded_layers(self._seed):
-            self.network_ = self._make_network().float().eval()
+            self.network_: Any = self._make_network().float().eval()
 
     def _make_network(self) -> nn.ModuleDict:
         """Layers, of which one is a "head"."""
@@ -156,8 +174,13 @@ class WindowedSDE(SDEEstimator):
             self._seed,
         )
 
-    def _solve(self, name: str, x: Tensor, n_paths: int, generator: torch.Generator) -> Tensor:
-        """The state after each point of x: (paths, windows, points, hidden)."""
+    def _solve(
+        self, name: str, x: Tensor, n_paths: int, generator: torch.Generator | None
+    ) -> Tensor:
+        """The state after each point of x: (paths, windows, points, hidden).
+
+        With no generator, all windows follow the same Brownian paths.
+        """
         points = x.shape[1]
         clock = torch.linspace(-2, 2, points, dtype=x.dtype, device=x.device).expand(len(x), -1)
         x = torch.cat([clock[..., None], x], -1)
@@ -166,20 +189,28 @@ class WindowedSDE(SDEEstimator):
             torch.cat([x, x[:, -1:]], 1), times
         )
         sde = self.network_[name]
+        if generator is None:
+            shape = n_paths, len(x), self.hidden_channels
+            bm = StackedBrownian(shape, x.device, [self._seed, *name.encode()])
+            stacked = sde(coeffs.repeat(n_paths, 1, 1), times, method=self.method, bm=bm)
+            return stacked.unflatten(0, shape[:2])[:, :, 1:]
         z = [
             sde(coeffs, times, method=self.method, seed=next_seed(generator))
             for _ in range(n_paths)
         ]
         return torch.stack(z)[:, :, 1:]
 
-    def _ready(self) -> torch.Generator:
+    def _ready(self) -> torch.Generator | None:
         """Prepares to predict. The noise is the same at each call."""
         self._check_options()
         self.network_.to(self.device)
-        return torch.Generator().manual_seed(self._seed)
+        return None if self._shares_noise else torch.Generator().manual_seed(self._seed)
 
     def _windows_at_once(self, points: int, outputs_per_channel: int) -> int:
         width = 2 * self.hidden_channels + outputs_per_channel * len(self._encoder.mean)
+        if self._shares_noise:
+            # Each path has its own copy of the control.
+            width += 4 * next(self.network_.children()).input_channels
         return max(1, _NUMBERS_AT_ONCE // (self.n_paths * points * width))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
@@ -190,6 +221,9 @@ class WindowedSDE(SDEEstimator):
             "seed": self._seed,
             "encoder": dataclasses.asdict(self._encoder),
             "range": self._range,
+            "bounds": self._bounds and self._bounds._asdict(),
+            "shares_noise": self._shares_noise,
+            "share": self._share,
             "weights": dict(self.network_.state_dict()),
             "history": self.history_,
         }
@@ -198,6 +232,8 @@ class WindowedSDE(SDEEstimator):
         self._check_options()
         self._seed, self.history_ = state["seed"], state["history"]
         self._encoder, self._range = Encoder(**state["encoder"]), state["range"]
+        self._bounds = Bounds(**state["bounds"]) if state.get("bounds") else None
+        self._shares_noise, self._share = state.get("shares_noise", False), state.get("share", 1.0)
         self._build()
         self.network_.load_state_dict(state["weights"])
         self._is_vectorized = False

@@ -1,0 +1,1 @@
+"""The estimators at their defaults, against the methods that a practitioner would try first."""

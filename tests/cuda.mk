@@ -1,7 +1,7 @@
 .PHONY: shim-build cuda-checks cuda-asan cuda-tsan gpu gpu-rehearsal
 
 SHIM_TESTS = tests/test_parity_operations.py tests/test_parity_models.py tests/test_cuda_engine.py \
-	tests/test_jump.py -k 'cuda-shim or test_cuda_engine'
+	tests/test_jump.py
 
 # Ahead of time. A test that finds its build missing makes it.
 shim-build: $(VENV)/.tools
@@ -10,12 +10,14 @@ shim-build: $(VENV)/.tools
 cuda-checks: cuda-asan cuda-tsan
 
 cuda-asan: install
-	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture=sys $(SHIM_TESTS)
+	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 \
+		$(PYTEST) --capture=sys $(SHIM_TESTS) -k 'cuda-shim or test_cuda_engine'
 
-# One thread, because TSan cannot see how torch's own threads synchronise.
+# One thread, because TSan cannot see how torch's own threads synchronise. It is slow,
+# so only the engine's own tests take float64 too.
 cuda-tsan: install
 	$(call preload,tsan) TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 \
-		$(PYTEST) --capture=sys $(SHIM_TESTS)
+		$(PYTEST) --capture=sys $(SHIM_TESTS) -k '(cuda-shim and not float64) or test_cuda_engine'
 
 # With no `install`: a GPU machine has its own torch, and perhaps no network.
 gpu:

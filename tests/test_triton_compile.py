@@ -33,8 +33,15 @@ def assert_fits(reports, card):
         assert report.shared_memory <= card.shared_memory
 
 
-@pytest.mark.parametrize("card", [A100, H100], ids=["sm_80", "sm_90"])
-@pytest.mark.parametrize("name", WORKLOADS)
+# Only speech's tiling depends on the card. `python -m tests.triton_figures` compiles every pair.
+PAIRS = {
+    f"{name}-sm_{card.capability}": (card, name)
+    for card, names in ((A100, "motions long sepsis speech"), (H100, "mujoco speech"))
+    for name in names.split()
+}
+
+
+@pytest.mark.parametrize(("card", "name"), PAIRS.values(), ids=PAIRS)
 def test_workloads_fit_and_do_not_spill(call, card, name):
     reports = call(worker.compile_workload, card, FLOAT32, name)
     assert [report.name.removeprefix("sde_") for report in reports] == [
@@ -91,9 +98,16 @@ def test_a_scheme_of_many_stages_keeps_its_weights_on_chip(call):
     assert [report.streamed_weights for report in reports] == [0, 0]
 
 
-@pytest.mark.parametrize(("precision", "width"), [(FLOAT32, 128), (FLOAT64, 130), (FLOAT32, 1024)])
-def test_wide_layers_are_streamed_on_a_small_card(call, precision, width):
-    reports = call(worker.compile_model, CONSUMER, precision, 3, width, 1)
+def test_the_trials_of_a_first_use_fit_a_small_card(call):
+    reports = call(worker.compile_trials, CONSUMER)
+    assert_fits(reports, CONSUMER)
+    # Those in float64 come last.
+    assert [bool(report.streamed_weights) for report in reports] == [False] * 4 + [True] * 3
+
+
+@pytest.mark.parametrize("width", [128, 1024])
+def test_wide_layers_are_streamed_on_a_small_card(call, width):
+    reports = call(worker.compile_model, CONSUMER, FLOAT32, 3, width, 1)
     assert_fits(reports, CONSUMER)
     assert all(report.streamed_weights for report in reports)
 

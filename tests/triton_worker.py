@@ -14,8 +14,10 @@ import torch
 
 import fastsde
 from bench.workloads import WORKLOADS
+from fastsde.backends import first_use, trials
 from fastsde.backends.segments import SegmentedBackend
 from fastsde.kernels import build
+from fastsde.kernels.generator import Precision
 from fastsde.program.operations import POINTWISE
 from fastsde.program.plan import make_plan
 from fastsde.program.symbols import linear
@@ -106,6 +108,17 @@ def compile_workload(card, precision, name):
 
 def compile_model(card, precision, *shape):
     return compile_plans(card, precision, [make_plan(*model(*shape), True)])
+
+
+def compile_trials(card):
+    plans, reports = [], []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trials, "make_plan", lambda *a: plans.append(make_plan(*a)) or plans[-1])
+        for trial in first_use.TRIALS:
+            if isinstance(trial, trials.SolveTrial):
+                trial.run("cpu", torch.device("cpu"))
+                reports += compile_plans(card, Precision(8 * trial.dtype.itemsize), plans[-1:])
+    return reports
 
 
 def every_operation():

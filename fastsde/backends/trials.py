@@ -81,8 +81,9 @@ class SolveTrial(NamedTuple):
         starts = torch.tensor([0, 0, 2, 2, 3, 4], device=device)
         schedule = Schedule(starts, normal(4, 2), torch.tensor([_SEED], device=device), 7)
         trajectory, (final,) = solve(program, [y0], arrays, schedule)
-        cotangents = [normal(*trajectory.shape), normal(*final.shape)]
-        return [trajectory, final, *torch.autograd.grad([trajectory, final], leaves, cotangents)]
+        # As a loss: given cotangents, torch would spend half a second importing sympy.
+        loss = (trajectory * normal(*trajectory.shape)).sum() + (final * normal(*final.shape)).sum()
+        return [trajectory, final, *torch.autograd.grad(loss, leaves)]
 
 
 class JumpTrial(NamedTuple):

@@ -7,6 +7,7 @@ import pytest
 from bench import tables
 
 _NEEDS = {"jax": "jax", "diffrax": "diffrax"}
+_COMPILING = ("compiled", "jax", "diffrax")
 
 # A piece of work -> the seconds that its first and second calls took.
 _warm_ups = weakref.WeakKeyDictionary()
@@ -47,7 +48,10 @@ def measure(benchmark):
             return time.perf_counter() - start
 
         if work not in _warm_ups:
-            _warm_ups[work] = once(), once()
+            first = once()
+            # A first call that is slow, with nothing to compile, says how long the rest will take.
+            is_typical = first > max(seconds, 0.5) and column not in _COMPILING
+            _warm_ups[work] = first, first if is_typical else once()
         first_call, typical = _warm_ups[work]
         benchmark.group = f"{table}: {row}"
         benchmark.extra_info.update(

@@ -1,7 +1,9 @@
 """The case's model in JAX, jitted whole, on JAX's default device."""
 
 import itertools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +13,10 @@ from torch import Tensor
 from bench.workloads import Case
 
 Layers = list[tuple[jax.Array, jax.Array]]
+
+# No run-time checks in diffrax: they call back into Python, and so cannot be cached.
+os.environ.setdefault("EQX_ON_ERROR", "nan")
+_CACHE = Path.home() / ".cache" / "fastsde" / "jax"
 
 
 def inputs(case: Case) -> tuple[Any, ...]:
@@ -85,8 +91,25 @@ def diffrax_solve(
     terms = diffrax.MultiTerm(diffrax.ODETerm(drift), noise)
     adjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints=steps)
     return diffrax.diffeqsolve(
-        terms, diffrax.Euler(), 0.0, steps * dt, dt, y0, adjoint=adjoint, max_steps=steps
+        terms,
+        diffrax.Euler(),
+        0.0,
+        steps * dt,
+        dt,
+        y0,
+        adjoint=adjoint,
+        max_steps=steps,
+        throw=False,
     ).ys[0]
+
+
+def keep_compiled(keep: bool) -> None:
+    """Whether later runs may reuse what is compiled from now on, which is most of their time."""
+    from jax.experimental.compilation_cache import compilation_cache
+
+    jax.config.update("jax_compilation_cache_dir", str(_CACHE) if keep else None)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()
 
 
 def as_work(solve: Callable[..., jax.Array], case: Case, train: bool) -> Callable[[], Any]:

@@ -52,12 +52,29 @@ def hinted_brownian(y0: Tensor, end: float, dt: float, method: str, extra_channe
 
 def with_torchsde(case: Case, train: bool, method: str = "euler", sde: Any = None) -> Work:
     sde = sde or case.model
+    fewer = case.workload.width - case.workload.channels if sde.noise_type == "general" else 0
 
     def final_state() -> Tensor:
-        bm = hinted_brownian(case.y0, case.steps * case.dt, case.dt, method)
+        bm = hinted_brownian(case.y0, case.steps * case.dt, case.dt, method, -fewer)
         return torchsde.sdeint(sde, case.y0, case.ts, bm, method, case.dt)[-1]
 
     return as_work(final_state, sde.parameters(), train)
+
+
+def module_loop(case: Case, sde: Any) -> Work:
+    """Euler's method by hand around a module's f and g, with the noise drawn at once."""
+    general = sde.noise_type == "general"
+    size = (len(case.y0), case.workload.channels, 1) if general else case.y0.shape
+
+    def final_state() -> Tensor:
+        y = case.y0
+        increments = torch.randn(case.steps, *size).mul_(case.dt**0.5)
+        for t, dW in zip(case.times[:-1], increments, strict=True):
+            moved, g = torch.add(y, sde.f(t, y), alpha=case.dt), sde.g(t, y)
+            y = moved + torch.bmm(g, dW)[..., 0] if general else torch.addcmul(moved, g, dW)
+        return y
+
+    return as_work(final_state, sde.parameters(), True)
 
 
 def euler_step(

@@ -39,19 +39,25 @@ Every contender draws fresh noise and evaluates the spline within the timed call
 | --- | --- |
 | torchsde | `dt` a power of two, so no sliver of a last step; Brownian motion told `dt` |
 | PyTorch loop | By hand: noise drawn at once, and all that is free of the state computed first |
-| torch.compile | That loop with its step compiled. In the grid, at widths from 256 only |
+| torch.compile | That loop with its step compiled. In the grid, only from width 256 and batch 128 |
 | JAX scan | The same in one jitted `lax.scan`, with its coefficients already time-major |
 | diffrax | Jitted, with noise drawn at once and a checkpoint at every step |
 
-The limit is the rate of one large `torch.matmul`. Useful work is 2 B T (3 (layers + 1) H² + 2 C H)
-flops: noise, activations and recomputation do not count. Users' modules are recorded at every
-solve, and that cost is included. The latent SDE has a state of 4, layers of 128 and a batch of 256.
-The grid has 50 points and 8 channels. Memory is the rise in peak resident size during one step.
+The peak is the rate of a loop of fused multiply-adds on registers, in the widest instruction set
+and on every thread. Useful work is 2 B T (3 (layers + 1) H² + 2 C H) flops: noise, activations and
+recomputation do not count. Memory is the rise in peak resident size during one step.
 
-Two costs explain the weakest figures. A training step spends over a millisecond in Python and small
-PyTorch operations, whatever its size. And a solve whose tape would pass 64 MB computes its forward
-pass twice, a third more work: that is so of speech, of batch 1024 from width 100 up, and of the
-tenfold versions of long, sepsis and mujoco but not of their originals.
+Users' modules are recorded at every solve, and that cost is included. The latent SDE has a state of
+4, layers of 128 and a batch of 256. With general noise or a controlled term, a layer gives each of
+256 rows a 64 x 16 matrix at each of 49 steps, which multiplies 16 Brownian motions or the
+derivative of a path; there the PyTorch loop calls the module's own f and g. The grid and the few
+rows have 50 points and 8 channels, and leave out torchsde, which does all that the loop does.
+
+Two costs explain the weakest figures. Every solve spends a fixed time in Python and small PyTorch
+operations, which is most of a small one. And a solve whose tape would pass
+[its budget](solver.md#memory) computes its forward pass twice, a third more work, so it cannot
+reach more than three quarters of the peak. That is so of speech, of the grid's
+largest shapes, and of the tenfold versions of long, sepsis and mujoco but not of their originals.
 
 {tables}
 """

@@ -12,6 +12,11 @@ NAMES = {
     "jax": "JAX scan",
     "diffrax": "diffrax",
 }
+_BESIDE_THE_PEAK = {
+    "whole tape": "speech, with a tape budget of 1 GB",
+    "product": "torch.matmul, 2048 x 2048",
+    "peak": "Multiply-adds alone",
+}
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -50,16 +55,17 @@ class Results:
         }
 
     def limit(self) -> Result | None:
-        return self.rows("limit", "torch").get("product", {}).get("torch")
+        return self.rows("limit").get("peak", {}).get("fastsde")
 
     def all_tables(self) -> dict[str, str]:
         tables = {
             "Training step: times faster than each peer": self._ratios("training"),
             "Inference: times faster than each peer": self._ratios("inference"),
             "Users' own modules, training step: times faster": self._ratios("captured"),
-            "Share of the limit": self._share_of_limit(),
+            "Share of the processor's peak": self._share_of_limit(),
             "Seconds for the first training step, compilation included": self._first_calls(),
             "Grid of shapes: times faster than the fastest peer": self._grid(),
+            "Few rows: times faster than each peer": self._few_rows(),
             "Cost of ten times the work": self._scaling(),
             "Extra peak memory on speech": self._memory(),
         }
@@ -80,7 +86,9 @@ class Results:
         if limit is None:
             return ""
         rates = {name: _rate(row["fastsde"]) for name, row in self.rows("training").items()}
-        rates["2048 x 2048 product"] = _rate(limit)
+        for name, label in _BESIDE_THE_PEAK.items():
+            for result in self._tables["limit"].get(name, {}).values():
+                rates[label] = _rate(result)
         lines = [[name, figure(rate), f"{rate / _rate(limit):.0%}"] for name, rate in rates.items()]
         return markdown(["Workload", "Useful GFLOP/s", "Share"], lines)
 
@@ -106,6 +114,16 @@ class Results:
                 line[int(depth[0]) - 1] = f"{figure(speedups[peer])} ({NAMES[peer]})"
         header = ["Shape", "1 layer", "2 layers", "3 layers", "4 layers"]
         return markdown(header, [[shape, *line] for shape, line in cells.items()])
+
+    def _few_rows(self) -> str:
+        rows, peers = self.rows("few rows"), ("loop", "jax", "diffrax")
+        lines = []
+        for name, speedups in self.speedups("few rows").items():
+            ours, full = rows[name]["fastsde"]["median"], rows.get(f"{name.rpartition(' ')[0]} 16")
+            share = figure(ours / full["fastsde"]["median"]) if full else ""
+            ratios = [figure(speedups[peer]) if peer in speedups else "" for peer in peers]
+            lines.append([name, figure(1000 * ours), share, *ratios])
+        return markdown(["Solve", "fastsde, ms", "Of batch 16's", *map(NAMES.get, peers)], lines)
 
     def _scaling(self) -> str:
         lines = [

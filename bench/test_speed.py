@@ -1,5 +1,6 @@
 """Time. A machine's speed drifts, so the contenders for one row take turns, three times over."""
 
+import functools
 import itertools
 
 import pytest
@@ -8,24 +9,34 @@ import torchsde
 
 import fastsde
 from bench import peers
-from bench.user_models import LatentSDE, PlainGSDE
+from bench.user_models import LatentSDE, MatrixSDE, PlainGSDE
 from bench.workloads import WORKLOADS, Case, Workload
+from fastsde.backends import cpu
 
 TURNS = range(3)
+
+
+def shaped(batch, width, layers=2):
+    return Workload(f"batch {batch}, width {width}, {layers} deep", batch, 50, 8, width, layers)
+
+
 GRID = [
-    Workload(f"batch {batch}, width {width}, {layers} deep", batch, 50, 8, width, layers)
-    for batch, width, layers in [
-        *itertools.product((16, 128, 1024), (16, 32, 64, 128), (1, 2, 3, 4)),
-        *itertools.product((16, 1024), (20, 100, 256, 512), (2,)),
-    ]
+    *itertools.starmap(shaped, itertools.product((16, 128, 1024), (16, 32, 64, 128), (1, 2, 3, 4))),
+    *itertools.starmap(shaped, itertools.product((16, 1024), (20, 100, 256, 512))),
+    shaped(128, 1024),
 ]
-# torch.compile takes half a minute for each shape, and can win only where products dominate.
+# torchsde does all that the loop does, and more. torch.compile takes a quarter of a minute for each
+# shape, and can win only where products dominate.
 GRID_RUNS = [
     (workload, turn, contender)
     for workload, turn, contender in itertools.product(GRID, TURNS, peers.CONTENDERS)
-    if contender != "compiled" or workload.width >= 256
+    if contender != "torchsde"
+    and (contender != "compiled" or (workload.width >= 256 and workload.batch > 16))
 ]
+FEW_ROWS = [shaped(batch, width) for width in (32, 128) for batch in (1, 2, 4, 16)]
 
+# A row's contenders share one model and its data.
+case_of = functools.lru_cache(maxsize=1)(Case)
 in_turns = pytest.mark.parametrize("turn", TURNS)
 
 # The row being timed -> its contenders' work, which is built and compiled once.
@@ -34,10 +45,15 @@ _prepared = {}
 
 @pytest.fixture
 def take_turn(measure):
-    def run(build, table, row, column, seconds=0.7, **facts):
+    def run(build, table, row, column, seconds=0.3, **facts):
         if (table, row) not in _prepared:
             _prepared.clear()
         works = _prepared.setdefault((table, row), {})
+        if column in ("jax", "diffrax") and column not in works:
+            from bench import jax_peers
+
+            # The page reports how long the training workloads take to compile.
+            jax_peers.keep_compiled(table != "training")
         if column not in works:
             works[column] = build()
         measure(works[column], table, row, column, seconds, rounds=1, **facts)
@@ -45,16 +61,16 @@ def take_turn(measure):
     return run
 
 
+@in_turns
+def test_peak(measure, turn):
+    rounds = 1 << 20
+    facts = {"flops": cpu.spin(rounds), "threads": torch.get_num_threads()}
+    measure(lambda: cpu.spin(rounds), "limit", "peak", "fastsde", seconds=0.4, **facts)
+
+
 def test_large_matrix_product(measure):
     matrix = torch.randn(2048, 2048)
-    measure(
-        lambda: matrix @ matrix,
-        "limit",
-        "product",
-        "torch",
-        flops=2 * 2048**3,
-        threads=torch.get_num_threads(),
-    )
+    measure(lambda: matrix @ matrix, "limit", "product", "torch", seconds=1, flops=2 * 2048**3)
 
 
 @pytest.mark.parametrize("contender", peers.CONTENDERS)
@@ -64,7 +80,7 @@ def test_large_matrix_product(measure):
 def test_built_in(take_turn, mode, name, turn, contender):
     workload = WORKLOADS[name]
     take_turn(
-        lambda: peers.CONTENDERS[contender](Case(workload), mode == "training"),
+        lambda: peers.CONTENDERS[contender](case_of(workload), mode == "training"),
         mode,
         name,
         contender,
@@ -79,7 +95,7 @@ def test_built_in(take_turn, mode, name, turn, contender):
 )
 def test_users_module(take_turn, name, method, turn, contender):
     def build():
-        case = Case(WORKLOADS[name])
+        case = case_of(WORKLOADS[name])
         return peers.CONTENDERS[contender](case, True, method, PlainGSDE(case))
 
     take_turn(build, "captured", f"{name}, {method}", contender)
@@ -108,6 +124,20 @@ def test_latent_sde_with_logqp(take_turn, turn, contender):
     )
 
 
+@pytest.mark.parametrize("contender", ["fastsde", "torchsde", "loop"])
+@in_turns
+@pytest.mark.parametrize("row", ["general noise", "controlled term"])
+def test_a_matrix_for_each_row(take_turn, row, turn, contender):
+    def build():
+        case = case_of(Workload("matrix", 256, 50, 16, 64, 1))
+        sde = MatrixSDE(case, controlled=row == "controlled term")
+        if contender == "loop":
+            return peers.module_loop(case, sde)
+        return peers.CONTENDERS[contender](case, True, "euler", sde)
+
+    take_turn(build, "captured", row, contender)
+
+
 @pytest.mark.parametrize("contender", ["fastsde", "torchsde"])
 @in_turns
 @pytest.mark.parametrize("name", ["motions", "mujoco"])
@@ -128,12 +158,37 @@ def test_a_module_that_cannot_fuse(take_turn, name, turn, contender):
 )
 def test_grid(take_turn, workload, turn, contender):
     take_turn(
-        lambda: peers.CONTENDERS[contender](Case(workload), True),
+        lambda: peers.CONTENDERS[contender](case_of(workload), True),
         "grid",
         workload.name,
         contender,
         seconds=0.07,
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("contender", ["fastsde", "loop", "jax", "diffrax"])
+@in_turns
+@pytest.mark.parametrize("workload", FEW_ROWS, ids=lambda workload: workload.name)
+@pytest.mark.parametrize("mode", ["training", "inference"])
+def test_few_rows(take_turn, mode, workload, turn, contender):
+    take_turn(
+        lambda: peers.CONTENDERS[contender](case_of(workload), mode == "training"),
+        "few rows",
+        f"{mode}, width {workload.width}, batch {workload.batch}",
+        contender,
+        seconds=0.05,
+    )
+
+
+@pytest.mark.full
+def test_speech_with_its_whole_tape(measure):
+    speech, before = WORKLOADS["speech"], fastsde.set_tape_budget(2**30)
+    try:
+        work = peers.fused(Case(speech), True)
+        measure(work, "limit", "whole tape", "fastsde", flops=speech.training_flops)
+    finally:
+        fastsde.set_tape_budget(before)
 
 
 @pytest.mark.full

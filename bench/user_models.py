@@ -29,6 +29,31 @@ class PlainGSDE(nn.Module):
         return self.sigma(torch.stack([t.sin(), t.cos()])) * z
 
 
+class MatrixSDE(nn.Module):
+    """A layer gives each row a matrix, for Brownian motions or for the channels of a path."""
+
+    sde_type = "ito"
+
+    def __init__(self, case: Case, controlled: bool) -> None:
+        super().__init__()
+        width, channels = case.workload.width, case.workload.channels
+        self.controlled = controlled
+        self.noise_type = "diagonal" if controlled else "general"
+        self.vector = nn.Sequential(nn.Linear(width, width), nn.Tanh())
+        self.matrix = nn.Sequential(
+            nn.Linear(width, width * channels), nn.Tanh(), nn.Unflatten(1, (width, channels))
+        )
+        self.X = torchcde.CubicSpline(case.coeffs, case.times)
+
+    def f(self, t: Tensor, y: Tensor) -> Tensor:
+        if self.controlled:
+            return (self.matrix(y) @ self.X.derivative(t).unsqueeze(-1)).squeeze(-1)
+        return self.vector(y)
+
+    def g(self, t: Tensor, y: Tensor) -> Tensor:
+        return self.vector(y) if self.controlled else self.matrix(y)
+
+
 class LatentSDE(nn.Module):
     """A posterior drift that reads an encoder's context, a prior drift and a learned diffusion."""
 

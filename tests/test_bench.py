@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bench import peers, tables
-from bench.user_models import PlainGSDE
+from bench.user_models import MatrixSDE, PlainGSDE
 from bench.workloads import Case, Workload
 from tests.support import assert_matches
 
@@ -31,6 +31,19 @@ def test_the_plain_module_is_the_built_in_model():
     assert_matches(
         *(peers.fused(case, False, sde=sde, seed=1)() for sde in (PlainGSDE(case), None))
     )
+
+
+@pytest.mark.parametrize("controlled", [False, True])
+def test_the_loop_around_a_module_gives_its_gradients(case, controlled):
+    sde = MatrixSDE(case, controlled)
+    noisy, drifting = (sde.vector, sde.matrix) if controlled else (sde.matrix, sde.vector)
+    sde.parameters = drifting.parameters
+    for parameter in noisy.parameters():
+        parameter.detach().zero_()
+    expected = peers.fused(case, True, sde=sde)()
+    for work in (peers.module_loop(case, sde), peers.with_torchsde(case, True, sde=sde)):
+        for actual, wanted in zip(work(), expected, strict=True):
+            assert_matches(actual, wanted)
 
 
 def test_a_slower_peer_gives_a_ratio_above_one():

@@ -105,6 +105,12 @@ def test_every_combination_on_the_cpu(cpu_target, dtype, channels_last):
 
 
 @pytest.mark.engine
+def test_random_depth_on_a_state_too_large_for_the_cache(cpu_target, dtype, threads):
+    threads(2)
+    assert_same_update(cpu_target, (7, 2**22 // dtype.itemsize // 7 + 4), None, "depth", dtype)
+
+
+@pytest.mark.engine
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_threads_change_no_bit(threads, layout):
     block = JumpDiffusion(lambda t, h: -h, seed=1, **NOISY)
@@ -292,9 +298,19 @@ class TestWithPyTorch:
         assert_same_solve(lambda: compiled(h), lambda: block(2 * h), [h])
 
 
+def test_a_large_result_keeps_its_values_while_later_steps_reuse_memory():
+    block = JumpDiffusion(lambda t, h: h.sin(), 0.25, jump="depth", jump_rate=1.0, seed=1)
+    h = torch.randn(4, 4, 2**14, requires_grad=True)
+    first = block(h)
+    part, expected = first[1:], first[1:].clone()
+    del first
+    block(2 * h).relu_().sum().backward()
+    assert torch.equal(part, expected)
+
+
 def test_the_operators_are_well_formed():
     h, f = torch.randn(2, 3, 8, 2)
-    rest = (torch.tensor([1]), "cpu", 0, False, [0, 0.1, 0, 0.25, 0.5, 0, 0.1])
+    rest = (torch.tensor([1]), "cpu", 2, 0, False, [0, 0.1, 0, 0.25, 0.5, 0, 0.1])
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(torch.ops.fastsde.jump_step, (h, f, *rest), test_utils=checks)
     torch.library.opcheck(torch.ops.fastsde.jump_step_backward, (h, *rest), test_utils=checks)

@@ -26,21 +26,27 @@ T draw_for_sample(const JumpStep& step, uint64_t row) {
     return static_cast<T>(static_cast<uint32_t>(words[0]) >> 8) * T{0x1p-24};
 }
 
+// With so little to compute, results too large to stay in a core's cache go straight to memory.
+constexpr int64_t kStreamedBytes = 4 << 20;
+
 // Steps `count` elements from `at` on.
-template <class V>
+template <bool Streams = false, class V>
 FASTSDE_INLINE void step_vector(const JumpStep& step, bool backward, const JumpFactors<V>& factors,
                                 int64_t at, int count) {
     using T = Lane<V>;
     T* const state = static_cast<T*>(step.state);
     T* const drift = static_cast<T*>(step.drift);
     T* const next = static_cast<T*>(step.next);
+    const auto put = [=](T* array, V values) FASTSDE_INLINE_LAMBDA {
+        Streams ? stream(array + at, values) : store(array + at, values, count);
+    };
     if (backward) {
         const V cotangent = load(next + at, count);
-        if (state) store(state + at, factors.of_state * cotangent, count);
-        store(drift + at, factors.of_drift * cotangent, count);
+        if (state) put(state, factors.of_state * cotangent);
+        put(drift, factors.of_drift * cotangent);
     } else {
         const V change = multiply_add(factors.of_drift, load(drift + at, count), factors.offset);
-        store(next + at, multiply_add(factors.of_state, load(state + at, count), change), count);
+        put(next, multiply_add(factors.of_state, load(state + at, count), change));
     }
 }
 
@@ -50,15 +56,25 @@ void step_samples(const JumpStep step, int share, int shares) {
     using V = Vector<T>;
     const int64_t length = step.positions * step.channels, total = step.rows * length;
     const int64_t end = total * (share + 1) / shares;
+    const auto address = [](const void* array) { return reinterpret_cast<uintptr_t>(array); };
+    const uintptr_t results =
+        step.backward ? address(step.state) | address(step.drift) : address(step.next);
+    const bool streams =
+        total >= kStreamedBytes / int64_t{sizeof(T)} && results % kVectorBytes == 0;
     for (int64_t at = total * share / shares; at < end;) {
         const int64_t row = at / length, stop = (row + 1) * length < end ? (row + 1) * length : end;
         const auto factors =
             numbers_of<T>(step).factors(V{}, splat<V>(draw_for_sample<T>(step, row)));
-        for (; at + kLanes<T> <= stop; at += kLanes<T>)
-            step_vector(step, step.backward, factors, at, kLanes<T>);
-        if (at < stop) step_vector(step, step.backward, factors, at, static_cast<int>(stop - at));
-        at = stop;
+        while (at < stop) {
+            for (; streams && at % kLanes<T> == 0 && at + kLanes<T> <= stop; at += kLanes<T>)
+                step_vector<true>(step, step.backward, factors, at, kLanes<T>);
+            const int64_t to_boundary = kLanes<T> - at % kLanes<T>;
+            const int count = static_cast<int>(stop - at < to_boundary ? stop - at : to_boundary);
+            step_vector(step, step.backward, factors, at, count);
+            at += count;
+        }
     }
+    finish_streaming();
 }
 
 // With channels last, lanes are channels and a block's vectors are four positions.

@@ -205,6 +205,24 @@ FASTSDE_INLINE void store(T* target, Vector<T> values, int count = kLanes<T>) {
 #endif
 }
 
+// Stores an aligned vector past the caches, which spares reading what it overwrites.
+// `finish_streaming` must follow before another thread reads it.
+template <class T>
+FASTSDE_INLINE void stream(T* target, Vector<T> values) {
+#ifdef FASTSDE_INTRINSIC
+    FASTSDE_INTRINSIC(stream_ps)(reinterpret_cast<float*>(target),
+                                 reinterpret_cast<Vector<float>>(values));
+#else
+    store(target, values);
+#endif
+}
+
+FASTSDE_INLINE void finish_streaming() {
+#ifdef FASTSDE_INTRINSIC
+    _mm_sfence();
+#endif
+}
+
 // Lane i of the result is lane Pick::of(i) of a followed by b.
 template <class Pick, class V, int... Lanes>
 FASTSDE_INLINE V shuffle(V a, V b, std::integer_sequence<int, Lanes...>) {

@@ -1,24 +1,12 @@
-"""How much memory a tape may take, and the reuse of a finished tape's memory for the next.
+"""How much memory a tape may take, and where it comes from."""
 
-malloc returns large blocks to the system, which must then clear each page again at the next
-training step. That took a fifth of a solve. GPUs need none of this: torch caches their memory.
-"""
-
-import math
 import numbers
 import sys
-import weakref
-from collections.abc import Sequence
 
-import numpy as np
-import torch
-from torch import Tensor
+from fastsde.backends.recycling import Recycler
 
-# malloc reuses smaller blocks by itself.
-_SMALLEST_BYTES = 1 << 20
-
-# At most one block. Each use of the dict is one operation, so threads need no lock.
-_spare: dict[None, np.ndarray] = {}
+_tapes = Recycler(blocks=1)
+empty_like = _tapes.new_empty
 
 _budget: int | None = None
 
@@ -36,28 +24,9 @@ def set_tape_budget(size: float | None) -> int | None:
         if not size >= 0:
             raise ValueError(f"The tape budget must be at least 0 bytes, not {size}.")
     previous, _budget = _budget, None if size is None else int(min(size, sys.maxsize))
-    _spare.clear()
+    _tapes.release()
     return previous
 
 
 def budget(default: int) -> int:
     return default if _budget is None else _budget
-
-
-def empty_like(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """like.new_empty(shape), in memory that comes back here when the tensor's storage dies."""
-    size = math.prod(shape) * like.element_size()
-    if size < _SMALLEST_BYTES or not like.is_cpu:
-        return like.new_empty(shape)
-    block = _spare.pop(None, None)
-    if block is None or len(block) < size:
-        del block
-        block = like.new_empty(size, dtype=torch.uint8).numpy()
-    lease = block[:size]
-    weakref.finalize(lease, _give_back, block, _budget).atexit = False
-    return torch.frombuffer(lease, dtype=like.dtype).view(shape).detach()
-
-
-def _give_back(block: np.ndarray, budget_then: int | None) -> None:
-    if budget_then == _budget:
-        _spare[None] = block

@@ -7,6 +7,7 @@ draws, only the seed is saved, and the derivative of backward is the step again 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,18 +15,24 @@ from torch import Tensor
 
 from fastsde.backends import registry
 from fastsde.backends.interface import JumpCoefficients, JumpStep
+from fastsde.backends.recycling import Recycler
 from fastsde.jump.step import JumpSettings, advance
 from fastsde.program import philox
 
-_COMMON = "Tensor seed, str backend, int step, bool per_sample, float[] coefficients"
+_COMMON = "Tensor seed, str backend, int channels, int step, bool per_sample, float[] coefficients"
 _library = torch.library.Library("fastsde", "FRAGMENT")
 _library.define(f"jump_step(Tensor state, Tensor drift, {_COMMON}) -> Tensor")
 # -> the cotangents of the state (empty if it is `cotangent` itself) and of the drift
 _library.define(f"jump_step_backward(Tensor cotangent, {_COMMON}) -> (Tensor, Tensor)")
 
+Allocator = Callable[[Tensor, Any], Tensor]
+_results = Recycler(blocks=4, largest=16 << 20, slack=1)
+
 
 class _Rule(NamedTuple):
     backend: str
+    # The size of the last axis if the state has been moved to channels last, else 1.
+    channels: int
     step: int
     per_sample: bool
     coefficients: JumpCoefficients
@@ -50,7 +57,9 @@ def update(
         return torch.add(h, f, alpha=dt)
     rows, width = math.prod(h.shape[:1]), math.prod(h.shape[1:])
     channels_last = h.dim() > 2 and not h.is_contiguous() and h.movedim(1, -1).is_contiguous()
-    rule = _Rule(backend, step, settings.jump == "depth", _coefficients(settings, dt, probability))
+    rule = _Rule(
+        backend, 1, step, settings.jump == "depth", _coefficients(settings, dt, probability)
+    )
 
     if backend == "torch":
 
@@ -59,12 +68,13 @@ def update(
 
         flat = (x.reshape(rows, width) for x in (h, f))
         result: Tensor = advance(settings, next(flat), next(flat), dt, probability, draw, width)
+        result = result.reshape(h.shape)
     elif channels_last and math.prod(h.shape[2:]) % 4 == 0:
-        result = _Step.apply(*(x.flatten(2).mT for x in (h, f)), seed, rule)
-        return result.view(rows, *h.shape[2:], -1).movedim(-1, 1)
+        rule = rule._replace(channels=h.shape[1])
+        result = _Step.apply(h.movedim(1, -1), f.movedim(1, -1), seed, rule)
+        return result.movedim(-1, 1)
     else:
-        result = _Step.apply(*(x.reshape(rows, width, 1) for x in (h, f)), seed, rule)
-    result = result.reshape(h.shape)
+        result = _Step.apply(h, f, seed, rule)
     return result.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else result
 
 
@@ -95,7 +105,13 @@ class _Step(torch.autograd.Function):
         coefficients = ctx.rule.coefficients
         if not (coefficients.diffuses or coefficients.probability):
             return cotangent, cotangent * coefficients.dt, None, None
-        of_state, of_drift = _StepBackward.apply(cotangent, *ctx.saved_tensors, ctx.rule)
+        (seed,) = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            of_state, of_drift = _StepBackward.apply(cotangent, seed, ctx.rule)
+        else:
+            of_state, of_drift = torch.ops.fastsde.jump_step_backward.default(
+                cotangent, seed, *ctx.rule
+            )
         return of_state if coefficients.scales_state else cotangent, of_drift, None, None
 
 
@@ -112,33 +128,39 @@ class _StepBackward(torch.autograd.Function):
         return _Step.apply(state, drift, *ctx.saved_tensors, ctx.rule), None, None
 
 
-def _allocate(state: Tensor, *rest: Any) -> Tensor:
-    return state.new_empty(state.shape)
+def _allocate(state: Tensor, *rest: Any, new: Allocator = Tensor.new_empty) -> Tensor:
+    return new(state, state.shape)
 
 
-def _allocate_cotangents(cotangent: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _allocate_cotangents(
+    cotangent: Tensor, *rest: Any, new: Allocator = Tensor.new_empty
+) -> tuple[Tensor, Tensor]:
     shape = cotangent.shape if JumpCoefficients(*rest[-1]).scales_state else (0,)
-    return cotangent.new_empty(shape), _allocate(cotangent)
+    return new(cotangent, shape), new(cotangent, cotangent.shape)
 
 
 def _launch(tensors: tuple[Tensor, ...], backward: bool, seed: Tensor, *rule: Any) -> None:
-    backend, step, per_sample, coefficients = rule
-    state, drift, next_state = (tensor.contiguous() for tensor in tensors)
+    backend, channels, step, per_sample, coefficients = rule
+    if not tensors[-1].numel():
+        return
+    rows = math.prod(tensors[-1].shape[:1])
+    state, drift, next_state = (
+        x.contiguous().view(rows, -1, channels) if x.numel() else x for x in tensors
+    )
     numbers = JumpCoefficients(*coefficients)
-    if next_state.numel():
-        registry.load(backend, next_state.device).jump(
-            JumpStep(state, drift, next_state, seed, backward, step, per_sample, numbers)
-        )
+    registry.load(backend, next_state.device).jump(
+        JumpStep(state, drift, next_state, seed, backward, step, per_sample, numbers)
+    )
 
 
 def _forward(state: Tensor, drift: Tensor, *rest: Any) -> Tensor:
-    result = _allocate(state)
+    result = _allocate(state, new=_results.new_empty)
     _launch((state, drift, result), False, *rest)
     return result
 
 
 def _backward(cotangent: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    results = _allocate_cotangents(cotangent, *rest)
+    results = _allocate_cotangents(cotangent, *rest, new=_results.new_empty)
     _launch((*results, cotangent), True, *rest)
     return results
 

@@ -45,7 +45,9 @@ def test_every_tile_gives_the_same_values(cpu_target, dtype, memory, monkeypatch
             return tensor
 
         y = sum(torch.tanh(case(tracer, y, tensors)) for case in parity.CASES.values()) * single
+        few = y.regroup(((1,), (4,)))
         wide = torch.relu(linear(y * 0.1, tensors(70, parity.WIDTH)))
+        wide = wide + torch.sigmoid(linear(few, tensors(70, 2), tensors(70)))
         wide = linear(wide * 0.1, tensors(81, 70)) * tracer.draw("normal", 81)
         return linear(wide * 0.1, tensors(parity.WIDTH, 81)), torch.cos(single)
 
@@ -92,13 +94,14 @@ def test_the_lanes_hold_what_there_is_enough_of(batch, width, columns_in_lanes):
     assert (cpu_tiles.choose(plan, batch, 16, 2, "any").tile_columns > 1) == columns_in_lanes
 
 
-def test_a_tape_holds_one_value_for_each_softplus_and_no_widened_noise():
+@pytest.mark.parametrize(("inputs", "taped"), [(4, 4), (16, 16 + 32)])
+def test_a_tape_holds_no_widened_noise_and_no_layer_that_is_cheap_to_repeat(inputs, taped):
     def step(tracer, y):
-        hidden = linear(y, torch.ones(32, 4)).unary("softplus")
-        g = torch.tanh(linear(hidden, torch.ones(4 * 8, 32)))
-        return y + (g * (tracer.draw("normal", 8) * y.sum_runs(4)).widen(4 * 8)).sum_runs(8)
+        hidden = linear(y, torch.ones(32, inputs), torch.ones(32)).unary("softplus")
+        g = torch.tanh(linear(hidden, torch.ones(inputs * 8, 32)))
+        return y + (g * tracer.draw("normal", 8).widen(inputs * 8)).sum_runs(8)
 
-    assert plan_of(step, 4).tape_width <= 4 + 32 + 32 + 8 + 1
+    assert plan_of(step, inputs).tape_width == taped + inputs * 8
 
 
 @pytest.fixture

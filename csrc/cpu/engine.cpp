@@ -42,7 +42,7 @@ namespace {
 
 constexpr auto kPollInterval = std::chrono::milliseconds(100);
 // In vector operations. Less takes no longer than waking a thread.
-constexpr double kWorkPerShare = 1 << 14;
+constexpr double kWorkPerShare = 1 << 16;
 // The clock is read about once a millisecond, however large or small a step is.
 constexpr double kWorkBetweenPolls = 1 << 21;
 constexpr int64_t kJumpElementsPerShare = 1 << 14;

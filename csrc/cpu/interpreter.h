@@ -171,9 +171,13 @@ class Interpreter {
             case Op::load: {
                 const Array& table = task_.operands[arrays[0]].values;
                 const T* rows = rows_of(table, detail[0] ? step : 0);
-                if (!detail[1]) return repeat_row(tile_, result, width, rows);
-                if (detail[0] && has_step(step + direction_))
-                    want_rows(rows_of(table, step + direction_), width, table.row_stride);
+                const bool has_next = detail[0] && has_step(step + direction_);
+                const T* next = has_next ? rows_of(table, step + direction_) : nullptr;
+                if (!detail[1]) {
+                    if (next) fetch_now(next, width * sizeof(T));
+                    return repeat_row(tile_, result, width, rows);
+                }
+                if (next) want_rows(next, width, table.row_stride);
                 return load_rows(tile_, result, width, rows, table.row_stride);
             }
             case Op::lookup:
@@ -199,8 +203,9 @@ class Interpreter {
                 if (detail[1])
                     return add_to_rows(tile_, x, x_width, gradient_rows(table, entry), x_width,
                                        T{1});
-                return add_column_sums<T>(tile_, x, x_width,
-                                          own(table.sums.total) + entry * table.sums.stride);
+                V* const sums = own(table.sums.total) + entry * table.sums.stride;
+                if (entry > 0) fetch_now(sums - table.sums.stride, x_width * sizeof(T));
+                return add_column_sums<T>(tile_, x, x_width, sums);
             }
             case Op::lookup_gradient:
                 return lookup_gradient(x, x_width, arrays, instruction.array_count - 2, step);

@@ -9,6 +9,14 @@
 namespace fastsde::cpu {
 namespace {
 
+constexpr int64_t kLine = 64;
+
+// For a few lines only.
+FASTSDE_INLINE void fetch_now(const void* start, int64_t bytes) {
+    for (int64_t offset = 0; offset < bytes; offset += kLine)
+        __builtin_prefetch(static_cast<const char*>(start) + offset);
+}
+
 class Lookahead {
   public:
     // `count` runs of `bytes`, `stride` bytes apart. Only advice: it may be dropped.
@@ -44,7 +52,6 @@ class Lookahead {
     }
 
   private:
-    static constexpr int64_t kLine = 64;
     static constexpr unsigned kCapacity = 16;
 
     // Addresses as integers, since they may lie past their arrays.

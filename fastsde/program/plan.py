@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fastsde.program.derivatives import pull_back
 from fastsde.program.graph import Graph, Program, Value
+from fastsde.program.operations import POINTWISE
 
 _READS = ("constant", "load")
 _DRAWS = ("normal", "uniform")
@@ -13,6 +14,9 @@ _CHEAP = ("add", "sub", "mul", "neg", "less", "less_equal", "equal", "where")
 # Not "add": an engine fuses it with a product, and a repeat might round otherwise than forward.
 _REBUILT = ("sub", "mul", "neg", "abs", "relu", "less", "less_equal", "equal", "where", "regroup")
 _LONGEST_CHAIN = 8
+# A layer with so few inputs costs little to repeat, with its bias and activation.
+_NARROW = 8
+_LONGEST_ACTIVATION = 4
 
 
 class Plan(NamedTuple):
@@ -137,20 +141,47 @@ def _worth_taping(step: Program, read: set[int], redraw: bool) -> set[int]:
     chain = dict.fromkeys(range(len(step.nodes)), 0)
     for position in reversed(range(len(step.nodes))):
         node = step.nodes[position]
-        if position in taped and node.op in _REBUILT and chain[position] < _LONGEST_CHAIN:
-            missing = set(node.args) - taped - free
-            if sum(step.nodes[arg].width for arg in missing) < node.width:
-                taped.remove(position)
-                taped.update(missing)
-                for arg in node.args:
-                    chain[arg] = max(chain[arg], chain[position] + 1)
+        if position not in taped or chain[position] >= _LONGEST_CHAIN:
+            continue
+        sources = _narrow_sources(step, position, free)
+        if sources is None and node.op in _REBUILT:
+            sources = set(node.args)
+        if sources is None:
+            continue
+        missing = sources - taped - free
+        if sum(step.nodes[source].width for source in missing) < node.width:
+            taped.remove(position)
+            taped.update(missing)
+            for source in sources:
+                chain[source] = max(chain[source], chain[position] + 1)
     return taped
+
+
+def _narrow_sources(
+    step: Program, position: int, free: set[int], depth: int = 0
+) -> set[int] | None:
+    """The inputs of a layer that widens a few columns, if the node is that or its activation."""
+    node = step.nodes[position]
+    if node.op == "matmul":
+        is_narrow = step.nodes[node.args[0]].width <= min(_NARROW, node.width // _NARROW)
+        return set(node.args) if is_narrow else None
+    if node.op not in POINTWISE or depth == _LONGEST_ACTIVATION:
+        return None
+    sources: set[int] = set()
+    for arg in set(node.args) - free:
+        found = _narrow_sources(step, arg, free, depth + 1)
+        if found is None:
+            return None
+        sources |= found
+    return sources or None
 
 
 def _cheaper_to_repeat(step: Program, redraw: bool) -> set[int]:
     leaves = _READS + _DRAWS if redraw else _READS
     repeated: set[int] = set()
     for position, node in enumerate(step.nodes):
-        if node.op in leaves or (node.op in _CHEAP and repeated.issuperset(node.args)):
+        # A lookup's arrays are its index, its basis and a term or more.
+        is_leaf = node.op in leaves or (node.op == "lookup" and len(node.arrays) == 3)
+        if is_leaf or (node.op in _CHEAP and repeated.issuperset(node.args)):
             repeated.add(position)
     return repeated

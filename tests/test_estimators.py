@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.model_selection import StratifiedKFold
+from sktime.classification.dummy import DummyClassifier
 from sktime.utils.estimator_checks import check_estimator
 
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor, load
@@ -242,3 +243,23 @@ def test_sktime_s_pickle_is_named_and_not_opened(fitted, tmp_path):
     fitted.save(tmp_path / "model")
     with pytest.raises(ValueError, match="one of sktime's pickles"):
         load(tmp_path / "model.zip")
+
+
+@pytest.mark.parametrize("method", ["fit_predict", "fit_predict_proba"])
+def test_cross_validated_predictions_of_several_outputs_are_laid_out_as_sktimes(method):
+    cube = np.random.default_rng(0).normal(size=(12, 2, 3))
+    y = pd.DataFrame({"u": [0, 1] * 6, "v": [0, 1, 2] * 4})
+    ours, theirs = NeuralSDEClassifier(**TINY), DummyClassifier()
+    found, expected = (getattr(each, method)(cube, y, 2, False) for each in (ours, theirs))
+    pd.testing.assert_index_equal(found.columns, expected.columns, exact=False)
+    np.testing.assert_array_equal(found["v"], getattr(ours, method)(cube, y.v, 2, False))
+
+
+def test_the_networks_intervals_come_from_held_out_errors():
+    regressor = NeuralSDERegressor(**TINY).fit(X, SLOPES, validation=(NEW_X, NEW_SLOPES))
+    lower, upper = regressor.predict_interval(NEW_X, 0.5).T
+    assert np.sum((lower < NEW_SLOPES) & (upper > NEW_SLOPES)) in (15, 16)
+    with pytest.raises(ValueError, match="coverage must be"):
+        regressor.predict_interval(NEW_X, 90)
+    with pytest.warns(UserWarning, match="too narrow"):
+        regressor.set_params(patience=None).fit(X, SLOPES).predict_interval(NEW_X)

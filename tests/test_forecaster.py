@@ -8,7 +8,7 @@ from scipy import stats
 from sktime.utils.estimator_checks import check_estimator
 
 from fastsde.estimators import NeuralSDEForecaster, load, save
-from fastsde.estimators.calibration import Calibration
+from fastsde.estimators.calibration import Calibration, earned_share
 
 TINY = {"random_state": 0, "hidden_channels": 4, "window_length": 4, "max_epochs": 1, "n_paths": 2}
 SAVED = Path(__file__).parent / "saved" / "forecaster-1.npz"
@@ -231,3 +231,80 @@ def test_bad_requests_lose_nothing(fitted):
 def test_steps_far_shorter_than_the_rows_spacing_give_a_warning():
     with pytest.warns(UserWarning, match=r"fh=\[3600, 7200"):
         tiny().fit(ramp(1_700_000_000 + 3600 * np.arange(20)), fh=[1, 2, 3])
+
+
+def test_a_forecast_does_not_depend_on_the_other_series():
+    y = logistic(6, 0)
+    forecaster = tiny(validation_fraction=0, n_paths=3).fit(y, fh=[1, 2])
+    alone = forecaster.with_history(y.loc[[4]])
+    with pytest.warns(UserWarning, match="too narrow"):
+        found, expected = alone.predict_quantiles(), forecaster.predict_quantiles().loc[[4]]
+    pd.testing.assert_frame_equal(found, expected, atol=1e-5)
+
+
+def test_intervals_cover_short_series_with_trend_and_season():
+    covered, t = [], np.arange(84)
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        noise = 0.01 * rng.normal(size=84).cumsum() + 0.03 * rng.normal(size=84)
+        y = pd.Series(np.exp(0.01 * t + 0.2 * np.sin(t * np.pi / 3) + noise))
+        forecaster = tiny(window_length=14, batch_size=128).fit(y[:78], fh=range(1, 7))
+        lower, upper = forecaster.predict_interval(coverage=0.8).to_numpy().T
+        covered.append((lower < y[78:]) & (y[78:] < upper))
+    assert 0.6 < np.mean(covered) < 0.97
+
+
+def test_a_channel_that_leads_another_is_used():
+    walk = np.random.default_rng(0).normal(size=402).cumsum()
+    y = pd.DataFrame({"leads": walk[2:], "follows": walk[:-2]})
+    forecast = tiny(batch_size=512).fit(y, fh=[1, 2]).predict()
+    np.testing.assert_allclose(forecast.follows, walk[-2:], atol=0.1)
+
+
+def sales():
+    """Two shops, whose sales follow the price. The second closes its books earlier."""
+    rng = np.random.default_rng(0)
+    index = pd.MultiIndex.from_product([["b", "a"], pd.date_range("2024-01-01", periods=43)])
+    X = pd.DataFrame({"price": rng.uniform(1, 3, 86), "rain": rng.random(86)}, index)
+    y = (100 - 20 * X.price + rng.normal(0, 0.1, 86)).to_frame("sold")
+    X.iloc[5, 1] = np.nan
+    return y.iloc[np.r_[:40, 43:81]], X, y.iloc[[40, 41, 81, 82]]
+
+
+def test_exogenous_channels_are_used_at_their_times(tmp_path):
+    y, X, truth = sales()
+    forecaster = tiny().fit(y, X, fh=[1, 2])
+    shuffled = X.sample(frac=1, random_state=0).iloc[:, ::-1]
+    forecast = forecaster.predict(X=shuffled)
+    pd.testing.assert_frame_equal(forecast, truth, atol=1)
+    assert np.ptp(forecaster.predict_interval(X=X).to_numpy(), axis=1).max() < 3
+
+    save(forecaster, tmp_path / "model")
+    updated = load(tmp_path / "model").with_history(y[:-3], X).update(y[-3:], shuffled, False)
+    pd.testing.assert_frame_equal(updated.predict(X=X.loc[truth.index]), forecast)
+
+
+def test_exogenous_channels_are_never_dropped_without_a_word(fitted):
+    y, X, _ = sales()
+    forecaster = tiny().fit(y, X, fh=[1, 2], validation=(y, X))
+    with pytest.warns(UserWarning, match="last values are held"):
+        np.testing.assert_allclose(forecaster.predict(1), y.iloc[[39, -1]], atol=1)
+    with pytest.warns(UserWarning, match="came without"):
+        forecaster.with_history(y)
+    with pytest.warns(UserWarning, match="X is not used"):
+        fitted.predict(X=stores())
+    with pytest.raises(ValueError, match=r"X has no row for \('b', Timestamp\('2024-02-10"):
+        forecaster.predict(X=X.loc[y.index])
+    with pytest.raises(ValueError, match="channels"):
+        forecaster.predict(X=X[["price"]])
+
+
+def test_a_correction_counts_as_far_as_held_out_errors_bear_it_out():
+    corrections, noise = np.random.default_rng(0).normal(size=(2, 3000))
+    apart = np.arange(3000)
+    assert earned_share(0.5 * corrections + noise, corrections, apart) == pytest.approx(
+        0.5, abs=0.07
+    )
+    assert earned_share(noise, corrections, apart) < 0.07
+    assert earned_share(-corrections, corrections, apart) == 0
+    assert earned_share(corrections, corrections, apart % 6) < 0.05

@@ -125,3 +125,17 @@ def test_torch_s_default_dtype_may_be_float64():
         assert tiny().fit_transform(wards()).notna().all(axis=None)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_a_network_that_learned_nothing_leaves_straight_lines():
+    rng = np.random.default_rng(0)
+    gappy = pd.Series(rng.normal(size=40).cumsum()).mask(np.arange(40) % 3 == 1)
+    filled = tiny(learning_rate=1, max_epochs=3).fit_transform(gappy)
+    np.testing.assert_allclose(filled, gappy.interpolate(), atol=0.1)
+
+
+def test_a_fill_does_not_depend_on_the_other_series():
+    X = wards()
+    imputer = tiny(validation_fraction=0, learning_rate=0.1).fit(X)
+    pd.testing.assert_frame_equal(imputer.transform(X[10:]), imputer.transform(X)[10:], atol=1e-5)
+    assert not np.allclose(imputer.transform(X).pulse.iloc[[2, 5]], [62, 67], atol=1e-3)

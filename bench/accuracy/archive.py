@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import sktime
-from sklearn import ensemble, linear_model, metrics, neighbors, pipeline, preprocessing
+from sklearn import base, ensemble, linear_model, metrics, neighbors, pipeline, preprocessing
 from sktime.transformations.panel.rocket import MiniRocketMultivariate
 
 from bench.paper import runner
@@ -35,6 +35,20 @@ RATES = (0.0, 0.5)
 _LEAST_POINTS = 9
 
 
+class _MiniRocket(base.TransformerMixin, base.BaseEstimator):
+    """sktime's, whose fit does not survive scikit-learn's pipelines."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def fit(self, x: np.ndarray, y: Any = None) -> "_MiniRocket":
+        self.rocket_ = MiniRocketMultivariate(random_state=self.seed).fit(x)
+        return self
+
+    def transform(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(self.rocket_.transform(x), float)
+
+
 def filled(*frames: pd.DataFrame) -> list[np.ndarray]:
     """(series, channels, time) for the baselines: linear in gaps, and flat past a series' end."""
     series = [
@@ -54,7 +68,7 @@ def make_model(model: str, is_regression: bool, seed: int) -> Any:
         return kind(random_state=seed, architecture="auto" if model == "ours" else "paper")
     if model == "minirocket":
         ridge = linear_model.RidgeCV if is_regression else linear_model.RidgeClassifierCV
-        steps = MiniRocketMultivariate(random_state=seed), preprocessing.StandardScaler()
+        steps = _MiniRocket(seed), preprocessing.StandardScaler()
         return pipeline.make_pipeline(*steps, ridge(np.logspace(-3, 5, 17)))
     if model == "forest":
         kind = ensemble.ExtraTreesRegressor if is_regression else ensemble.ExtraTreesClassifier

@@ -1,6 +1,6 @@
 """Makes sktime's and scikit-learn's machinery take our panels, whose times may be floats."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,13 @@ class PanelInterface(SDEEstimator, BasePanelMixin):
     def score(self, X: Any, y: Any, *args: Any, **kwargs: Any) -> float:
         """sktime's: the accuracy of a classifier, and R^2 of a regressor."""
         return super().score(X, self._checked_y(X, y), *args, **kwargs)
+
+    def reset(self) -> Self:
+        """sktime's, which fit calls. It keeps what scikit-learn's searches lend for one fit."""
+        lent = {name: value for name, value in vars(self).items() if "callback_ctx" in name}
+        super().reset()
+        vars(self).update(lent)
+        return self
 
     def __sklearn_tags__(self) -> Tags:
         inputs = InputTags(three_d_array=True, allow_nan=True)

@@ -1,24 +1,27 @@
+import argparse
 import csv
 import io
 import os
 import re
-import shlex
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from fastsde.cli import main
-from fastsde.commands import arguments, fitting
-from fastsde.estimators import NeuralSDEClassifier, load
+from fastsde.commands import arguments, fitting, scores
+from fastsde.commands.data import Examples
+from fastsde.estimators import NeuralSDEClassifier, NeuralSDEForecaster, load
 from fastsde.readers import read
+from tests.commanding import TINY, runner
 
 ROOT = Path(__file__).parents[1]
-SMALL = "--hidden-channels 8 --max-epochs 30 --max-steps 8 --learning-rate 0.03 --quiet"
 BRIEF = "--hidden-channels 4 --max-epochs 1 --max-steps 4 --quiet"
 LABELS = ("=1+1", r"_$\up$")
 IDS = ["007", "@SUM(A1)", "-5", *(f"s{number}" for number in range(13))]
@@ -40,28 +43,16 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     table().to_csv(folder / "data.csv", index=False)
     paths = [str(folder / name) for name in ("data.csv", "model.npz", "plot.svg")]
-    assert main(["train", paths[0], "-o", paths[1], "--plot", paths[2], *SMALL.split()]) == 0
+    assert main(["train", paths[0], "-o", paths[1], "--plot", paths[2], "--quiet"]) == 0
     return folder
 
 
 @pytest.fixture
 def run(trained, tmp_path, monkeypatch, capsys):
     """Runs a command in a folder with data.csv and model.npz. Returns its two outputs."""
-    monkeypatch.chdir(tmp_path)
     for name in ("data.csv", "model.npz"):
-        Path(name).write_bytes((trained / name).read_bytes())
-
-    def run(command, status=0):
-        capsys.readouterr()
-        try:
-            actual = main(shlex.split(command))
-        except SystemExit as stop:
-            actual = stop.code
-        outputs = capsys.readouterr()
-        assert actual == status, outputs.err
-        return outputs
-
-    return run
+        shutil.copy(trained / name, tmp_path)
+    return runner(tmp_path, monkeypatch, capsys)
 
 
 def files():
@@ -112,19 +103,73 @@ def test_regression_with_dates(run):
     data["time"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(data["time"], "D")
     data.to_csv("sizes.csv", index=False)
     assert "Pass --regression" in run("train sizes.csv", 1).err
-    out = run(f"train sizes.csv --regression --test-fraction 0.25 --plot p.png {SMALL}").out
+    out = run("train sizes.csv --regression --test-fraction 0.25 --plot p.png --quiet").out
     assert "12 training series" in out
     assert float(re.search(r"Test RMSE on 4 series: (\S+)", out)[1]) < 5
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
     predictions = pd.read_csv(io.StringIO(run("predict model.npz sizes.csv").out))
     assert predictions.columns.tolist() == ["series", "prediction"]
     assert predictions["prediction"].between(70, 130).all()
+    bounded = pd.read_csv(io.StringIO(run("predict model.npz sizes.csv --coverage 0.5").out))
+    expected = load("model.npz").predict_interval(read("sizes.csv", regression=True)[0], 0.5)
+    np.testing.assert_allclose(np.sort(bounded[["lower", "upper"]], 0), np.sort(expected, 0))
+
+
+def test_the_report_on_classes():
+    labels = np.array(list("aaabbx"))
+    chances = np.array([[6, 3, 1], [5, 4, 1], [3, 6, 1], [4, 5, 1], [1, 2, 7], [8, 1, 1]]) / 10
+    model = SimpleNamespace(classes_=np.array(list("abc")), predict_proba=lambda X: chances)
+    with pytest.warns(UserWarning, match="'x' count as mistakes"):
+        score, text = scores.report(
+            model, "ours", Examples(None, labels[2:]), Examples(None, labels)
+        )
+    assert score == pytest.approx(0.5)
+    assert [" ".join(line.split()) for line in text.splitlines()] == [
+        "accuracy balanced accuracy AUROC",
+        "ours 0.500 0.389 0.528",
+        "baseline: always b 0.333 0.333 0.500",
+        "",
+        "series precision recall F1 AUROC",
+        "a 3 0.667 0.667 0.667 0.556",
+        "b 2 0.500 0.500 0.500 0.500",
+        "c 0 0.000 - 0.000 -",
+        "x 1 - 0.000 0.000 -",
+    ]
+
+
+def test_the_report_on_quantities():
+    model = SimpleNamespace(
+        predict=lambda X: np.array([1.0, 7.0]),
+        predict_interval=lambda X, coverage: np.array([[0, 2], [6, 8]]),
+    )
+    training, test = (Examples(None, np.array(y)) for y in ([0.0, 2.0], [1.0, 5.0]))
+    assert [
+        " ".join(line.split())
+        for line in scores.report(model, "ours", training, test)[1].splitlines()
+    ] == [
+        "RMSE MAE R2",
+        "ours 1.414 1 0.5",
+        "baseline: the training mean 2.828 2 -1",
+        "",
+        "The 90% intervals, 2 wide, hold 50% of the test targets.",
+    ]
+
+
+def test_static_covariates_and_categories(run):
+    frame = table().drop(columns="level").assign(age=lambda rows: rows["id"].str.len())
+    frame["ward"] = frame["label"].map({LABELS[0]: "east", LABELS[1]: "west"})
+    frame.to_csv("wards.csv", index=False)
+    out = run("train wards.csv --categories ward --quiet").out
+    assert "one value for each series: age, ward=east, ward=west." in out
+    frame[frame["ward"] == "west"].to_csv("west.csv", index=False)
+    assert run("predict model.npz west.csv").err.endswith("accuracy: 1.000\n")
+    assert run("predict model.npz west.csv --channels ward age noise").err.endswith("1.000\n")
 
 
 def test_the_demo_trains_on_one_split_and_tests_on_the_other(run, monkeypatch):
     demo = re.search(r"demo: install\n.* fastsde (.*) --plot", (ROOT / "Makefile").read_text())[1]
-    scored, score = [], fitting.score
-    monkeypatch.setattr(fitting, "score", lambda *both: scored.append(both[1]) or score(*both))
+    scored, report = [], scores.report
+    monkeypatch.setattr(scores, "report", lambda *each: scored.append(each[-1]) or report(*each))
     out = run(f"{demo} {BRIEF}").out
     assert "40 training series of 100 times, 4 classes, 50% missing" in out
     assert re.search(r"Test accuracy on 40 series, with 50% of the values dropped: \d\.\d{3}", out)
@@ -145,6 +190,17 @@ def test_the_seed_and_the_options_reach_the_model(run):
     options = load("model.npz").get_params()
     assert (options["model"], options["intensity"], options["hidden_channels"]) == ("gsde", True, 4)
 
+    for words, weight in (("balanced", "balanced"), ("=1+1=2.5", {"=1+1": 2.5})):
+        run(f"train data.csv --class-weight {words} {BRIEF}")
+        assert load("model.npz").class_weight == weight
+
+
+def test_the_default_model_is_the_estimators_unless_an_option_asks_for_the_papers(trained):
+    default = NeuralSDEClassifier(random_state=0)
+    assert load(trained / "model.npz").get_params() == default.get_params()
+    assert fitting.models(None, argparse.Namespace(intensity=True)) == ["ensemble"]
+    assert fitting.models(None, argparse.Namespace(max_epochs=200)) == ["lnsde"]
+
 
 def test_robustness(run, monkeypatch):
     missing, fit = [], fitting.fit
@@ -157,8 +213,8 @@ def test_robustness(run, monkeypatch):
     out = run(f"robustness data.csv --repeats 2 -o runs.csv {BRIEF}").out
     # Shares of five values, rounded down.
     assert missing == pytest.approx([0, 0.2, 0.4, 0.6] * 2)
-    for rate, scores in pd.read_csv("runs.csv").groupby("dropped")["accuracy"]:
-        assert f"{rate:.0%} {scores.mean():.3f} +- {scores.std():.3f}" in out
+    for rate, runs in pd.read_csv("runs.csv").groupby("dropped")["accuracy"]:
+        assert f"{rate:.0%} {runs.mean():.3f} +- {runs.std():.3f}" in out
     assert re.findall(r"(\d+)%", out) == ["0", "30", "50", "70"]
     assert Path("robustness.png").read_bytes().startswith(b"\x89PNG")
 
@@ -181,6 +237,17 @@ def test_robustness(run, monkeypatch):
         ("train data.csv --encoding klingon", 1, "not a known encoding"),
         ("train data.csv --drop 50", 2, "'50' is not a share"),
         ("train data.csv --seed -1", 2, "'-1' is not a whole number"),
+        ("train data.csv --model ensemble --max-epochs 3", 1, "does not apply to the ensemble"),
+        ("train data.csv --class-weight rare=3", 1, "not 'rare=3'. The labels are"),
+        ("train data.csv --class-weight =1+1=0", 1, "above 0"),
+        ("predict model.npz data.csv --coverage 0.9", 1, "is for a regressor"),
+        ("forecast data.csv", 1, "--steps 12"),
+        ("forecast data.csv --steps 5", 1, "has 5 rows, too few"),
+        ("forecast data.csv --steps 2 --coverage 90", 2, "'90' is not a share"),
+        ("forecast data.csv --exogenous rain", 1, "no channel 'rain'"),
+        ("forecast data.csv --exogenous noise", 1, "Add those rows"),
+        ("forecast data.csv --exogenous noise level", 1, "none is left"),
+        ("impute data.csv -o link.csv", 1, "one of the inputs"),
         ("robustness data.csv --plot absent/a.png", 1, "no folder"),
         ("robustness data.csv --test-fraction 0 --quiet", 1, "need test data"),
         ("predict data.csv model.npz", 1, "not a saved fastsde estimator"),
@@ -190,7 +257,8 @@ def test_robustness(run, monkeypatch):
     ],
 )
 def test_a_mistake_is_one_line_before_any_training(run, monkeypatch, command, status, message):
-    monkeypatch.setattr(fitting, "fit", lambda *_: pytest.fail("Training started."))
+    for kind in (NeuralSDEClassifier, NeuralSDEForecaster):
+        monkeypatch.setattr(kind, "fit", lambda *_, **__: pytest.fail("Training started."))
     os.symlink("data.csv", "link.csv")
     before = files()
     err = run(command, status).err
@@ -209,8 +277,7 @@ def test_an_interrupt_is_quiet_and_keeps_the_old_model(run, monkeypatch):
         assert files() == before
 
 
-@pytest.mark.parametrize("start", [["-m", "fastsde"], [Path(sys.executable).with_name("fastsde")]])
-def test_an_interrupt_during_start_up_is_as_quiet(tmp_path, start):
+def test_an_interrupt_during_start_up_is_as_quiet(tmp_path):
     (tmp_path / "torchsde.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
     (tmp_path / "torch.py").write_text("import torchsde")
 
@@ -223,15 +290,16 @@ def test_an_interrupt_during_start_up_is_as_quiet(tmp_path, start):
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
-    result = interrupted(*start, "doctor")
-    assert (result.returncode, result.stderr) == (130, "fastsde: interrupted.\n")
+    for start in (["-m", "fastsde"], [Path(sys.executable).with_name("fastsde")]):
+        result = interrupted(*start, "doctor")
+        assert (result.returncode, result.stderr) == (130, "fastsde: interrupted.\n")
     assert interrupted("-c", "import fastsde").stderr.endswith("KeyboardInterrupt\n")
 
 
 def test_without_the_extra():
     script = """if True:
         import sys
-        sys.modules.update(dict.fromkeys(["sktime", "sklearn", "pandas", "matplotlib"]))
+        sys.modules.update(dict.fromkeys(["sktime", "sklearn", "pandas", "pyarrow", "matplotlib"]))
         from fastsde.cli import main
         assert main(["train", "BasicMotions"]) == 1
         assert main(["doctor"]) == 0
@@ -245,7 +313,7 @@ def test_without_the_extra():
     assert result.stdout.splitlines()[-1].startswith("fastsde ")
 
 
-@pytest.mark.parametrize("command", ["train", "predict", "robustness"])
+@pytest.mark.parametrize("command", ["train", "predict", "forecast", "impute", "robustness"])
 def test_every_option_is_documented(run, command):
     page = (ROOT / "docs/command-line.md").read_text()
     options = set(re.findall(r"--[a-z-]+(?=[ \]])", run(f"{command} --help").out)) - {"--help"}
@@ -254,18 +322,25 @@ def test_every_option_is_documented(run, command):
 
 
 def test_the_tutorial(run):
-    blocks = re.findall(r"```(python|sh)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+    page = (ROOT / "docs/tutorial.md").read_text().replace("\\\n", "")
+    # Shorter than the page's, and with the pictures left to other tests.
+    page = re.sub(r"--plot \S+", "", page.replace("--max-epochs 10", TINY))
     printed, names = "", {}
-    for language, code in blocks:
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", page, re.S):
         if language == "python":
             exec(code, names)
         else:
-            printed += run(code.removeprefix("fastsde ")).out
-    assert float(re.search(r"Test accuracy on 16 series: (\S+)", printed)[1]) >= 0.85
-    predictions = pd.read_csv("predictions.csv")
-    assert predictions["prediction"].tolist() == ["healthy", "worn"] * 2
-    assert names["answers"].tolist() == predictions["prediction"].tolist()
-    assert Path("pumps.png").exists()
+            printed += "".join(run(line.removeprefix("fastsde ")).out for line in code.splitlines())
+    assert re.search(r"```text\n(.*?)```", page, re.S)[1] in Path("pumps.csv").read_text()
+    assert float(re.search(r"Test accuracy on 10 series: (\S+)", printed)[1]) >= 0.85
+    assert pd.read_csv("state.csv")["prediction"].tolist() == ["healthy", "worn"] * 2
+    days = pd.read_csv("days.csv")["prediction"]
+    np.testing.assert_allclose(days, names["days"])
+    np.testing.assert_allclose(days, names["new"].groupby("Pump")["Days left"].first(), atol=30)
+    ahead, filled = pd.read_csv("ahead.csv"), pd.read_csv("filled.csv")
+    assert len(ahead) == 12 * 40
+    assert filled.columns.equals(names["log"].columns)
+    assert all(each["Heat"].between(40, 90).all() for each in (ahead, filled))
 
 
 def test_predict_remembers_the_columns_and_gap_marks_of_training(run):

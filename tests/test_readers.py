@@ -1,95 +1,29 @@
 import gzip
-import shutil
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from sktime import datasets
 from sktime.datatypes import check_is_mtype
 
 from fastsde.readers import read, text
-
-NAN = np.nan
-CSV = """\
-series,time,pulse,heat,label
-007,0,1200.5,-0.25,Up
-007,2,,1.5,Up
-7,0,3,4,Down
-7,1,5.75,,Down
-"""
-VALUES = [[1200.5, -0.25], [NAN, 1.5], [3, 4], [5.75, NAN]]
-READINGS = """\
-series,time,variable,value,label
-7,1,pulse,5.75,Down
-007,0,pulse,1200.5,Up
-007,0,heat,-0.25,Up
-007,2,heat,1.5,Up
-007,2,pulse,NA,Up
-7,0,pulse,3,Down
-7,0,heat,4,Down
-"""
-TS = """\
-# A comment
-@problemName Sample
-@timeStamps false
-@missing true
-@univariate false
-@dimensions 2
-@equalLength true
-@seriesLength 2
-@classLabel true Up Down
-@data
-1200.5,?:-0.25,1.5:Up
-3,5.75:4,?:Down
-"""
-STAMPED = TS.replace("Stamps false", "Stamps true").split("1200.5")[0] + (
-    "(0.5,1),(2,3):(0.5,4),(1,?):Up\n(1,6),(0,5):(0,7),(1,8):Down\n"
+from tests.samples import (
+    CSV,
+    FLAT,
+    HEADER,
+    NAN,
+    READINGS,
+    RELATIONAL,
+    ROWS,
+    STAMPED,
+    TS,
+    VALUES,
+    loader,
+    semicolons,
+    with_times,
 )
-RELATIONAL = """\
-% Rows follow @data.
-@relation sample
-@attribute bag relational
-@attribute first numeric
-@attribute second numeric
-@end bag
-@attribute kind {Up, 'Down'}
-@data
-'1200.5,?\\n-0.25,1.5',Up
-"3,5.75\\n4,?", 'Down'
-%
-"""
-FLAT = """\
-@RELATION sample
-@ATTRIBUTE first REAL
-@ATTRIBUTE 'the second' NUMERIC
-@ATTRIBUTE kind {01,'a, b'}
-@DATA
-1.5,?,01
-3, 4,'a, b'
-"""
 
-
-@pytest.fixture
-def load(tmp_path):
-    def load(contents, suffix=".csv", **options):
-        path = tmp_path / f"sample{suffix}"
-        path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-        return read(path, **options)
-
-    return load
-
-
-def with_times(*times):
-    return "id,date,x,class\n" + "".join(f'a,"{time}",{n},up\n' for n, time in enumerate(times))
-
-
-def semicolons(*values):
-    return "id;t;x;label\n" + "".join(f"a;{n};{value};up\n" for n, value in enumerate(values))
-
-
-HEADER, *ROWS = CSV.splitlines(keepends=True)
+load = pytest.fixture(loader, name="load")
 SAVED = {
     "clean": CSV,
     "German Excel": "\ufeff" + CSV.replace(",", ";").replace(".", ",").replace("\n", "\r\n"),
@@ -230,190 +164,17 @@ def test_a_fault_is_one_line_with_the_file_and_the_cause(load, suffix, contents,
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("suffix", "contents"),
-    [
-        (".ts", TS),
-        (".TS", "\ufeff" + TS.replace("\n", "\r\n")),
-        (".ts", TS.replace("@missing ", "@missing\t").replace("?", "NA") + "# The end\n"),
-        (".arff", RELATIONAL),
-        (".arff", RELATIONAL.replace("',Up", "'\tUp % it's 5%").replace("3,5.75", "3 5.75")),
-    ],
-)
-def test_archive_formats_with_several_channels(load, suffix, contents):
-    X, y = load(contents, suffix)
-    assert X.index.tolist() == [(0, 0), (0, 1), (1, 0), (1, 1)]
-    assert X.columns.tolist() == ["dim_0", "dim_1"]
-    np.testing.assert_array_equal(X, VALUES)
-    assert y.tolist() == ["Up", "Down"]
-
-
-@pytest.mark.parametrize(
-    ("suffix", "contents"),
-    [
-        (".arff", FLAT.replace("1.5,?", "?,1.5")),
-        (".tsv", "01\tNaN\t1.500\na, b\t3\t4\n"),
-        (".tsv", "01;;1,5;\na, b;3;4;\n"),
-        (".tsv", "id\tt\tx\tlabel\n0\t0\t\t01\n0\t1\t1.5\t01\n1\t0\t3\ta, b\n1\t1\t4\ta, b\n"),
-    ],
-)
-def test_formats_with_one_channel(load, suffix, contents):
-    X, y = load(contents, suffix)
-    np.testing.assert_array_equal(X, [[NAN], [1.5], [3], [4]])
-    assert y.tolist() == ["01", "a, b"]
-
-
-@pytest.mark.parametrize(
-    ("kind", "row", "label"),
-    [
-        ('{"x, y",z}', '1,2,"x, y"', "x, y"),
-        (r"{'it\'s',z}", r"1,2,'it\'s'", "it's"),
-        (r"{'a\\b}', z} % {old}", r"'1', 2 ,'a\\b}'% note", r"a\b}"),
-        ("{x\tz}", "1\t2\tx", "x"),
-        ("{'x y' z}", "1, 2 'x y' % one, two", "x y"),
-        ("{x,z}", "1,2,x% note", "x"),
-        ("string", "1,2,x % note", "x"),
-        ("string", "1,2,'5 % off'", "5 % off"),
-        ("{5%,z}", "1,2,5%", "5%"),
-        ("{5 %,z}", "1,2,5 %", "5 %"),
-        ("{very low,z}", "1,2,very low", "very low"),
-    ],
-)
-def test_labels_and_comments_in_an_arff_file(load, kind, row, label):
-    header = f"@relation r\n@attribute 'a\\'s' real % first\n@attribute b real\n@attribute c {kind}"
-    X, y = load(f"{header}\n@data% rows\n{row}\n3,4,z\n", ".arff")
-    assert (X["dim_0"].tolist(), y.tolist()) == ([1, 2, 3, 4], [label, "z"])
-
-
-@pytest.mark.parametrize("labels", [None, np.array(["a", "b", "a", "b"])])
-@pytest.mark.parametrize("channels", [1, 2])
-def test_files_from_sktimes_writer(tmp_path, labels, channels):
-    X = np.arange(12.0 * channels).reshape(4, channels, 3)
-    datasets.write_panel_to_tsfile(X, str(tmp_path), target=labels)
-    found, y = read(next(tmp_path.rglob("*.ts")), require_labels=False)
-    np.testing.assert_array_equal(found, X.transpose(0, 2, 1).reshape(12, channels))
-    np.testing.assert_array_equal(y, labels)
-
-
-def test_padding_ends_a_series(load):
-    def lengths(rows, suffix):
-        if suffix == ".tsv":
-            contents = "".join("a\t" + row.replace(",", "\t") + "\n" for row in rows)
-        elif suffix == ".ts":
-            contents = "@classLabel true a\n@data\n" + "".join(f"{row}:a\n" for row in rows)
-        else:
-            contents = "@attribute v real\n" * 4 + "@attribute c {a}\n@data\n"
-            contents += "".join(f"{row},a\n" for row in rows)
-        return load(contents, suffix)[0].groupby(level=0).size().tolist()
-
-    padded, gappy = ["1,2,NaN,NaN", "1,2,3,?", "1,2,3,4"], ["1,?,3,?", "1,2,?,?", "?,?,?,?"]
-    for suffix in (".tsv", ".ts", ".arff"):
-        assert lengths(padded, suffix) == [2, 3, 4]
-        assert lengths(gappy, suffix) == ([3, 2, 4] if suffix == ".tsv" else [4, 4, 4])
-
-
-def numbered(name, numbers):
-    rows = [f"{number},{row}" for number, row in zip(numbers, ROWS, strict=True)]
-    return "".join([name, HEADER, *rows])
-
-
-@pytest.mark.parametrize(
-    "contents",
-    [
-        numbered(",", range(4)),
-        numbered('"",', ['"1"', '"2"', '"3"', '"4"']),
-        numbered(",", [0, 1, 0, 1]),
-        numbered("", [1, 2, 3, 4]),
-        numbered("Unnamed: 0,", [9, 3, 40, 5]),
-        numbered(",Unnamed: 0,", ["0,0", "1,1", "2,2", "3,3"]),
-        *(numbered(f"{name},", [1, 2, 3, 4]) for name in ("index", "X", "...1", "rownames")),
-    ],
-)
-def test_row_numbers_are_left_out_with_a_note(load, contents):
-    with pytest.warns(UserWarning, match="only numbers the rows"):
-        X, _ = load(contents)
-    np.testing.assert_array_equal(X, VALUES)
-
-
-def test_row_numbers_are_told_from_measurements(load):
-    assert load(numbered("index,", [80, 85, 85, 90]))[0].columns[0] == "index"
-    X, _ = load(numbered("index,", range(4)), channels=["index", "heat"])
-    assert X["index"].tolist() == [0, 1, 2, 3]
-    rows = [f"{n // 5},{n % 5},{n + 1},{n + 50},up\n" for n in range(20)]
-    with pytest.warns(UserWarning, match="'Nr' only numbers the rows"):
-        assert load("id,t,Nr,km,label\n" + "".join(rows))[0].columns.tolist() == ["km"]
-
-
-@pytest.mark.parametrize(
-    ("cells", "values"),
-    [
-        (["True", "FALSE", "", "1"], [1, 0, NAN, 1]),
-        (["no", "NA", "Yes"], [0, NAN, 1]),
-        (["WAHR", "FALSCH"], [1, 0]),
-        (["0 days 01:00:00.5", "-1 days +23:00:00", "NaT"], [3600.5, -3600, NAN]),
-        (["2 days, 0:00:01", "47:59:00", "-0:00:30"], [172801, 172740, -30]),
-        (
-            ["1.5 h", "5 mins", "1h30min", "3 secs", "2d", "5ms"],
-            [5400, 300, 5400, 3, 172800, 0.005],
-        ),
-        (["PT1H30M", "P1DT2S"], [5400, 86402]),
-    ],
-)
-def test_truths_and_durations_are_numbers(load, cells, values):
-    np.testing.assert_array_equal(load(semicolons(*cells))[0]["x"], values)
-
-
-def test_times_may_be_durations(load):
-    expected = [pd.Timedelta(minutes=7), pd.Timedelta(hours=47)]
-    assert (
-        load(with_times("1 days 23:00:00", "0 days 00:07:00"))[0].index.unique(1).tolist()
-        == expected
-    )
-    with pytest.warns(UserWarning, match="'00:07' is read as hours and minutes"):
-        assert load(with_times("00:07", "47:00"))[0].index.unique(1).tolist() == expected
-
-
-def test_a_table_of_readings_may_have_columns_too_and_lack_a_variable(load):
-    contents = (
-        READINGS.replace("label", "label,age").replace("Up", "Up,60").replace("Down", "Down,7")
-    )
-    X, _ = load(contents)
-    np.testing.assert_array_equal(X, np.c_[[60, 60, 7, 7], VALUES])
-    with pytest.warns(UserWarning, match="No row has a reading of 'salt'"):
-        X, _ = load(contents, channels=["salt", "HEAT"])
-    np.testing.assert_array_equal(X, np.c_[[NAN] * 4, np.array(VALUES)[:, 1]])
-    X, _ = load(READINGS + "7,0,heat,6,\n7,0,heat,8,\n", repeated_times="mean")
-    assert X.loc[("7", 0)].tolist() == [3, 6]
-
-
-def test_categories_become_channels_of_0_and_1(load):
-    contents = "id,t,sex,x,label\na,0,M,1,up\na,1,,2,up\nb,0,F,3,down\n"
-    X, _ = load(contents, categories=["SEX"])
-    assert X.columns.tolist() == ["x", "sex=F", "sex=M"]
-    np.testing.assert_array_equal(X, [[1, 0, 1], [2, NAN, NAN], [3, 1, 0]])
-    assert load(contents, categories=["sex"], channels=["sex"])[0].equals(X.iloc[:, 1:])
-    with pytest.warns(UserWarning, match="'sex=M' is none of 'sex=D', 'sex=F'"):
-        X, _ = load(contents, categories=["sex"], channels=["sex=D", "sex=F"])
-    np.testing.assert_array_equal(X, [[0, 0], [NAN, NAN], [0, 1]])
-
-
-@pytest.mark.parametrize("header", ["date,target", "Month,target", ",target"])
-def test_an_unlabelled_table_may_be_one_series(load, header):
-    X, y = load(f"{header}\n2024-02,\n2024-01,5\n", unlabelled=True)
-    assert (X.index.unique(1).month.tolist(), y) == ([1, 2], None)
-    np.testing.assert_array_equal(X["target"], [5, NAN])
-
-
 def test_a_large_table_is_exact_and_a_late_fault_has_its_line(load):
+    # The long label makes it more than one of Arrow's blocks.
     random = np.random.default_rng(0)
-    frame = pd.DataFrame({"id": "a", "t": np.arange(30_000) / 7, "label": "two\nlines"})
+    frame = pd.DataFrame({"id": "a", "t": np.arange(3000) / 7, "label": "two\nlines" + "." * 400})
     frame["x"] = random.normal(size=len(frame)) * 10.0 ** random.integers(-30, 30, len(frame))
-    frame.loc[29_000, "x"] = NAN
+    frame.loc[2900, "x"] = NAN
     for saving in ({}, {"sep": ";", "decimal": ","}):
         contents = frame.to_csv(index=False, na_rep="NA", **saving)
         X, _ = load(contents)
         np.testing.assert_array_equal(X.reset_index()[["time", "x"]], frame[["t", "x"]])
-        with pytest.raises(ValueError, match="line 58002, column 'x': 'oops'"):
+        with pytest.raises(ValueError, match="line 5802, column 'x': 'oops'"):
             load(contents.replace("NA", "oops"))
 
 
@@ -450,12 +211,10 @@ def test_packed_files_keep_their_format_and_limit(load, tmp_path, monkeypatch):
         load(gzip.compress(CSV.encode() * 100), ".csv.gz")
 
 
-def test_time_stamps_in_a_ts_file(load):
-    X, _ = load(STAMPED, ".ts")
-    assert X.index.tolist() == [(0, 0.5), (0, 1), (0, 2), (1, 0), (1, 1)]
-    np.testing.assert_array_equal(X, [[1, 4], [NAN, NAN], [3, NAN], [5, 7], [6, 8]])
-    X, y = load("@timeStamps true\n@targetLabel true\n@data\n(2024-01-31 10:30:00,1):2.5", ".ts")
-    assert (X.index.tolist(), y.tolist()) == ([(0, pd.Timestamp("2024-01-31 10:30"))], [2.5])
+def test_the_result_can_be_changed_in_place(load):
+    X, _ = load(semicolons(1, 2))
+    X.iloc[0, 0] = 5
+    assert X["x"].tolist() == [5, 2]
 
 
 def test_an_accent_is_the_same_in_either_form(load):
@@ -537,43 +296,3 @@ def test_size_limits(load, monkeypatch, limit):
     monkeypatch.setattr(text, limit, 20)
     with pytest.raises(ValueError, match=r"limit (is|of) 20"):
         load(CSV)
-
-
-@pytest.fixture
-def downloads(monkeypatch, tmp_path):
-    """Stands in for sktime's download, which brings only Coffee."""
-    asked = []
-
-    def download(name, split, extract_path):
-        asked.append(name)
-        if name != "Coffee":
-            raise RuntimeError("No mirror answered.")
-        (folder := Path(extract_path, name)).mkdir(parents=True)
-        (folder / "Coffee_TRAIN.ts").write_text(TS)
-        shutil.copy(folder / "Coffee_TRAIN.ts", folder / "Coffee_TEST.ts")
-
-    monkeypatch.setattr(datasets, "load_UCR_UEA_dataset", download)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    return asked
-
-
-def test_a_shipped_data_set_equals_sktimes(downloads):
-    X, y = read("basicmotions")
-    expected, labels = datasets.load_basic_motions(return_type="numpy3D")
-    np.testing.assert_array_equal(X.to_numpy().reshape(80, 100, 6), expected.transpose(0, 2, 1))
-    assert X.index.unique(0).tolist() == list(range(80))
-    assert y[0] == "Standing"
-    assert np.char.lower(y).tolist() == labels.tolist()
-    assert read("Tecator", split="test")[1].dtype == float
-    assert not downloads
-
-
-def test_only_the_archives_names_are_downloaded_and_only_once(downloads):
-    assert len(read("Coffee")[1]) == 2 * len(read("Coffee", split="test")[1]) == 4
-    with pytest.raises(OSError, match="could not download Wine"):
-        read("Wine")
-    with pytest.raises(FileNotFoundError, match="Did you mean BasicMotions"):
-        read("BasicMotion")
-    with pytest.raises(FileNotFoundError, match=r"no file Wine\.csv"):
-        read("Wine.csv")
-    assert downloads == ["Coffee", "Wine"]

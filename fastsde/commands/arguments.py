@@ -1,4 +1,4 @@
-"""The options of `fastsde train`, `predict` and `robustness`."""
+"""The options of the commands that read data."""
 
 import argparse
 import importlib
@@ -8,9 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-MODELS = ("lsde", "lnsde", "gsde", "naive")
-_EXTRA = ("sktime", "sklearn", "pandas", "tqdm", "matplotlib")
-_DATA = "an sktime data set's name, a .ts, .tsv or .arff file, or a long CSV"
+SDES = ("lsde", "lnsde", "gsde", "naive")
+MODELS = ("ensemble", *SDES)
+_EXTRA = ("sktime", "sklearn", "pandas", "pyarrow", "tqdm", "matplotlib")
+_DATA = "an sktime data set's name, a .ts, .tsv or .arff file, or a table in CSV or Parquet"
+_DEFAULT_MODEL = "default: ensemble, or lnsde if a training option sets its network"
 
 
 def _ranged(kind: type, least: float, limit: float, rule: str) -> Callable[[str], Any]:
@@ -29,27 +31,43 @@ _share = _ranged(float, 0, 1, "a share from 0 to under 1, such as 0.5")
 _count = _ranged(int, 1, 10**9, "a positive whole number")
 _seed = _ranged(int, 0, 2**31, "a whole number from 0 to 2147483647")
 _positive = _ranged(float, math.ulp(0), math.inf, "a positive number")
+_coverage = _ranged(float, math.ulp(0), 1, "a share between 0 and 1, such as 0.9")
 _LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 # Each is a parameter of the estimators, whose default holds where the option is not given.
-TRAINING: dict[str, dict[str, Any]] = {
+_NETWORK: dict[str, dict[str, Any]] = {
     "hidden_channels": {"type": _count, "metavar": "N", "help": "the width of the state"},
     "num_layers": {"type": _count, "metavar": "N", "help": "the depth of the drift"},
     "learning_rate": {"type": _positive, "metavar": "RATE", "help": "Adam's step size"},
     "batch_size": {"type": _count, "metavar": "N", "help": "series in each update"},
     "max_epochs": {"type": _count, "metavar": "N", "help": "training may stop earlier"},
+}
+PAPER: dict[str, dict[str, Any]] = {
+    **_NETWORK,
     "max_steps": {"type": _count, "metavar": "N", "help": "solver steps for the longest series"},
     "interpolation": {
         "choices": ("hermite", "natural", "linear", "causal"),
         "help": "how gaps are bridged",
     },
+}
+TRAINING: dict[str, dict[str, Any]] = {
+    **PAPER,
     "intensity": {"action": "store_true", "help": "also learn from when values were observed"},
+    "class_weight": {**_LIST, "metavar": "WEIGHT", "help": "balanced, or LABEL=NUMBER for each"},
+}
+WINDOWED: dict[str, dict[str, Any]] = {
+    "model": {"choices": SDES, "help": "default: lnsde"},
+    "window_length": {"type": _count, "metavar": "N", "help": "the steps that the SDE reads"},
+    **_NETWORK,
 }
 # Each is a keyword of fastsde.readers.read.
 READING: dict[str, dict[str, Any]] = {
     "series_column": {"metavar": "NAME", "help": "the column of series ids"},
     "time_column": {"metavar": "NAME", "help": "the column of times"},
     "label_column": {"metavar": "NAME", "help": "the column of labels or targets"},
+    "variable_column": {"metavar": "NAME", "help": "with a row for each reading: what was read"},
+    "value_column": {"metavar": "NAME", "help": "with a row for each reading: its value"},
+    "categories": {**_LIST, "metavar": "NAME", "help": "columns of categories, such as a ward"},
     "channels": {**_LIST, "metavar": "NAME", "help": "the only channels to read"},
     "ignore": {**_LIST, "metavar": "NAME", "help": "columns to leave out"},
     "encoding": {"metavar": "NAME", "help": "such as cp1252 or utf-16 (default: UTF-8)"},
@@ -67,7 +85,7 @@ READING: dict[str, dict[str, Any]] = {
     "changing_labels": {"choices": ("first", "last"), "help": "for a series with several labels"},
 }
 # What a saved model remembers of those, for `predict`.
-LASTING = ("series_column", "time_column", "label_column", "na_values")
+LASTING = (*(name for name in READING if name.endswith("_column")), "categories", "na_values")
 
 
 def given(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any]:
@@ -75,18 +93,25 @@ def given(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any
 
 
 def add_commands(commands: Any) -> None:
+    for add in (_add_train, _add_predict, _add_forecast, _add_impute, _add_robustness):
+        add(commands)
+
+
+def _add_train(commands: Any) -> None:
     train = _command(commands, "train", "train a classifier or a regressor, and save it")
     _add_data_to_learn(train, test_fraction=0.0)
     _add_output(train, "the model's file (default: %(default)s)", Path("model.npz"))
     train.add_argument(
         "--plot", type=Path, metavar="FILE", help="a picture of sample paths and learning curves"
     )
-    train.add_argument("--model", choices=MODELS, default="lnsde", help="default: %(default)s")
+    train.add_argument("--model", choices=MODELS, help=_DEFAULT_MODEL)
     train.add_argument(
         "--drop", type=_share, default=0.0, metavar="SHARE", help="hide this share of the values"
     )
     _add_groups(train, training=TRAINING, reading=READING)
 
+
+def _add_predict(commands: Any) -> None:
     predict = _command(commands, "predict", "write a saved model's predictions as CSV")
     predict.add_argument("model", type=Path, metavar="MODEL", help="a file from `fastsde train`")
     predict.add_argument("data", metavar="DATA", help=_DATA)
@@ -94,8 +119,32 @@ def add_commands(commands: Any) -> None:
     predict.add_argument(
         "--split", choices=("train", "test"), help="of a named data set (default: test)"
     )
+    predict.add_argument(
+        "--coverage", type=_coverage, metavar="SHARE", help="add a regressor's intervals"
+    )
     _add_groups(predict, reading=READING)
 
+
+def _add_forecast(commands: Any) -> None:
+    forecast = _command(commands, "forecast", "write how each series goes on, with intervals")
+    _add_file_to_file(forecast, "the forecasts")
+    forecast.add_argument("--steps", type=_count, metavar="N", help="how many steps to forecast")
+    forecast.add_argument(
+        "--coverage", type=_coverage, default=0.9, metavar="SHARE", help="default: %(default)s"
+    )
+    forecast.add_argument(
+        "--exogenous", **_LIST, default=[], metavar="NAME", help="channels known in advance"
+    )
+    _add_groups(forecast, training=WINDOWED, reading=READING)
+
+
+def _add_impute(commands: Any) -> None:
+    impute = _command(commands, "impute", "write a table again with its gaps filled")
+    _add_file_to_file(impute, "the filled table")
+    _add_groups(impute, training=WINDOWED, reading=READING)
+
+
+def _add_robustness(commands: Any) -> None:
     robustness = _command(commands, "robustness", "train and test with more and more values hidden")
     _add_data_to_learn(robustness, test_fraction=0.15)
     _add_output(robustness, "a CSV file for the score of every run")
@@ -106,9 +155,7 @@ def add_commands(commands: Any) -> None:
         metavar="FILE",
         help="default: %(default)s",
     )
-    robustness.add_argument(
-        "--models", nargs="+", choices=MODELS, default=["lnsde"], help="default: lnsde"
-    )
+    robustness.add_argument("--models", nargs="+", choices=MODELS, help=_DEFAULT_MODEL)
     robustness.add_argument(
         "--rates",
         nargs="+",
@@ -151,9 +198,20 @@ def _add_data_to_learn(command: argparse.ArgumentParser, test_fraction: float) -
         metavar="SHARE",
         help=f"share of the series to test on (default for files: {test_fraction:g})",
     )
+    command.set_defaults(usual_test_fraction=test_fraction)
+    _add_seed_and_quiet(command)
+
+
+def _add_file_to_file(command: argparse.ArgumentParser, result: str) -> None:
+    command.add_argument("data", metavar="DATA", help=_DATA)
+    _add_output(command, f"the file for {result} (default: standard output)")
+    command.add_argument("--plot", type=Path, metavar="FILE", help=f"a picture of {result}")
+    _add_seed_and_quiet(command)
+
+
+def _add_seed_and_quiet(command: argparse.ArgumentParser) -> None:
     command.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
     command.add_argument("--quiet", action="store_true", help="show no progress bar")
-    command.set_defaults(usual_test_fraction=test_fraction)
 
 
 def _add_groups(command: argparse.ArgumentParser, **groups: dict[str, dict[str, Any]]) -> None:

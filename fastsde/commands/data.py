@@ -12,10 +12,12 @@ from fastsde.commands.arguments import READING, given
 from fastsde.estimators import drop
 from fastsde.estimators.training import hold_out
 from fastsde.readers import read
+from fastsde.readers.channels import levels_of
 from fastsde.readers.labels import folded
 from fastsde.readers.numbers import is_number, number
-from fastsde.readers.panel import channel_names
-from fastsde.readers.sources import is_file
+from fastsde.readers.options import Options
+from fastsde.readers.panel import Contents, channel_names
+from fastsde.readers.sources import is_file, read_contents
 from fastsde.readers.text import listed
 
 
@@ -50,11 +52,23 @@ def read_to_learn(arguments: argparse.Namespace) -> tuple[Examples, Examples | N
         return examples, None
     options["regression"] = examples.is_regression
     test = read_like(source, None, list(examples.X.columns), options)
-    if len({each.X.index.dtypes.iloc[1].kind == "M" for each in (examples, test)}) > 1:
-        raise ValueError(f"Only one of {arguments.data} and {source} has dates for times.")
+    kinds = {each.X.index.dtypes.iloc[1].kind for each in (examples, test)}
+    if len(kinds) > 1 and kinds & set("Mm"):
+        what = "dates" if "M" in kinds else "durations"
+        raise ValueError(f"Only one of {arguments.data} and {source} has {what} for times.")
     if test.is_regression != examples.is_regression:
         raise ValueError(f"{source} has numeric targets, but {arguments.data} has classes.")
     return examples, test
+
+
+def read_unlabelled(arguments: argparse.Namespace) -> Contents:
+    options = Options(**given(arguments, READING), unlabelled=True)
+    contents = read_contents(arguments.data, None, options)
+    if contents.X.isna().all(axis=None):
+        raise ValueError(f"{arguments.data}: every value is missing, so there is nothing to learn.")
+    if contents.cells is None:
+        return contents._replace(roles={"series": "series", "time": "time"})
+    return contents
 
 
 def read_like(
@@ -68,6 +82,11 @@ def read_like(
     # Numbered channels say nothing of what they measure, so one too many is a wrong file.
     if not chosen and names != channel_names(len(names)):
         options = {**options, "channels": names}
+    elif chosen:
+        # A column of categories stands for the model's levels, whichever of them it has.
+        levels = {folded(name): levels_of(name, names) for name in options.get("categories", ())}
+        wanted = [each for name in chosen for each in levels.get(folded(name)) or [name]]
+        options = {**options, "channels": wanted}
     X, y = read(source, split=split, **options)
     columns = {folded(name): name for name in X.columns}
     found = {name: name if name in X else columns.get(folded(name)) for name in names}

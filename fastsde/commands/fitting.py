@@ -1,16 +1,28 @@
-"""Training an estimator as the options say, and scoring it."""
+"""Training a classifier or a regressor as the options say."""
 
 import argparse
-import warnings
 from typing import Any
 
 import numpy as np
 
-from fastsde.commands.arguments import TRAINING, given
+from fastsde.commands.arguments import PAPER, SDES, TRAINING, given
 from fastsde.commands.data import Examples
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor
-from fastsde.readers.labels import label_key
-from fastsde.readers.text import listed
+from fastsde.readers.numbers import number
+from fastsde.readers.text import listed, shown
+
+
+def models(named: list[str] | None, arguments: argparse.Namespace) -> list[str]:
+    """An option of the paper's network asks for that network, even at its default value."""
+    options = list(given(arguments, PAPER))
+    if not named:
+        return ["lnsde" if options else "ensemble"]
+    if options and not set(named) & set(SDES):
+        raise ValueError(
+            f"--{options[0].replace('_', '-')} does not apply to the ensemble. Leave it out, or "
+            f"choose one of {', '.join(SDES)}."
+        )
+    return list(dict.fromkeys(named))
 
 
 def fit(
@@ -18,34 +30,36 @@ def fit(
 ) -> Any:
     kind = NeuralSDERegressor if examples.is_regression else NeuralSDEClassifier
     options = given(arguments, TRAINING)
-    estimator = kind(model, seed, device=arguments.device, verbose=verbose, **options)
-    estimator.fit(*examples)
-    if not np.isfinite(estimator.history_["train_loss"]).any():
+    if "class_weight" in options:
+        options["class_weight"] = _class_weight(options["class_weight"], examples)
+    if model == "ensemble":
+        options = {name: value for name, value in options.items() if name not in PAPER}
+    else:
+        options |= {"model": model, "architecture": "paper"}
+    estimator = kind(random_state=seed, device=arguments.device, verbose=verbose, **options)
+    return converged(estimator.fit(*examples))
+
+
+def converged(estimator: Any) -> Any:
+    losses = estimator.history_["train_loss"]
+    if len(losses) and not np.isfinite(losses).any():
         raise ValueError("Training diverged. Pass a smaller --learning-rate.")
     return estimator
 
 
-def metric(examples: Examples) -> str:
-    return "RMSE" if examples.is_regression else "accuracy"
-
-
-def score(estimator: Any, examples: Examples, predictions: np.ndarray | None = None) -> float:
-    predictions = estimator.predict(examples.X) if predictions is None else predictions
-    if isinstance(estimator, NeuralSDERegressor):
-        return float(np.sqrt(np.mean((predictions - examples.y) ** 2)))
-    classes = [str(name) for name in estimator.classes_]
-    # One file may write a class as 1.0 and another as 1.
-    numeric = {label_key(name): name for name in classes if name.lstrip("+-")[:1].isdigit()}
-    labels = [str(label) for label in examples.y]
-    labels = [each if each in classes else numeric.get(label_key(each), each) for each in labels]
-    if unknown := sorted(set(labels) - set(classes)):
-        warnings.warn(
-            f"The labels {listed(unknown)} count as mistakes: the model knows only "
-            f"{listed(classes)}.",
-            stacklevel=1,
-        )
-    return float(np.mean(np.asarray(predictions).astype(str) == labels))
-
-
-def figure(value: float, examples: Examples) -> str:
-    return f"{value:.4g}" if examples.is_regression else f"{value:.3f}"
+def _class_weight(words: list[str], examples: Examples) -> str | dict[str, float]:
+    if examples.is_regression:
+        raise ValueError("--class-weight is for classes, but these labels are quantities.")
+    if words == ["balanced"]:
+        return "balanced"
+    weights, classes = {}, np.unique(examples.y).tolist()
+    for word in words:
+        label, _, text = word.rpartition("=")
+        weight = number(text, ".") if "," not in text else None
+        if label not in classes or weight is None or weight <= 0:
+            raise ValueError(
+                f"--class-weight takes balanced, or LABEL=NUMBER with a number above 0, but not "
+                f"{shown(word)}. The labels are {listed(classes)}."
+            )
+        weights[label] = weight
+    return weights

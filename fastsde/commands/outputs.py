@@ -7,15 +7,17 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from fastsde.files import replacing
 from fastsde.readers.named import data_set_files
-from fastsde.readers.sources import is_file
+from fastsde.readers.sources import PARQUET, is_file
 
 PICTURES = (".png", ".svg", ".pdf")
+_PACKING = {".gz": {"method": "gzip", "filename": ""}, ".bz2": "bz2", ".xz": "xz"}
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
-_SIGNED_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
+_SIGNED_NUMBER = re.compile(r"[-+][0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 class _TrialOver(Exception):
@@ -53,16 +55,40 @@ def as_text(value: object) -> object:
     return value
 
 
-def write_csv(table: pd.DataFrame, path: Path | None) -> None:
-    """To standard output if there is no path."""
-    text = table.map(as_text).to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+def write_table(table: pd.DataFrame, path: Path | None) -> None:
+    """As CSV, packed or Parquet if the name says so. To standard output if there is no path."""
+    suffix = path.suffix.casefold() if path else ""
+    if path and suffix in PARQUET:
+        with replacing(path) as file:
+            table.to_parquet(file, index=False)
+        return
+    table = table.apply(lambda cells: cells.map(as_text) if cells.dtype.kind in "OU" else cells)
+    table = table.rename(columns=as_text)
+    style = {"index": False, "quoting": csv.QUOTE_NONNUMERIC, "lineterminator": "\n"}
     if path is None:
-        print(text, end="", flush=True)
+        print(table.to_csv(**style), end="", flush=True)
         return
     with replacing(path) as file:
-        file.write(text.encode())
+        packing = {**_PACKING, ".zip": {"method": "zip", "archive_name": path.stem}}.get(suffix)
+        table.to_csv(file, compression=packing, **style)
+
+
+def rounded(values: pd.DataFrame, readings: pd.DataFrame) -> pd.DataFrame:
+    """To five digits of each channel's spread, which is all that an estimate can mean."""
+    spread = (readings - readings.median()).abs().replace(0, np.nan).median().dropna()
+    return values.round((4 - np.floor(np.log10(spread))).astype(int).to_dict())
+
+
+def short(name: object) -> str:
+    text = printable(name)
+    return text if len(text) <= 30 else text[:27] + "..."
 
 
 def printable(text: object) -> str:
     """One line, with control characters spelt out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def natural(text: str) -> str:
+    """A key that sorts 2 before 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text)

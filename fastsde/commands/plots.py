@@ -1,4 +1,4 @@
-"""The commands' pictures. Names from the data are drawn as they are, never as mathematics."""
+"""Pictures of training and scores. Names from the data are never drawn as mathematics."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from fastsde.commands.data import Examples
-from fastsde.commands.outputs import printable
+from fastsde.commands.outputs import short
 from fastsde.files import replacing
 
 _MOST_SERIES, _PATHS = 6, 12
@@ -25,11 +25,12 @@ def draw_training(estimator: Any, examples: Examples, title: str, path: Path) ->
     # (paths, series, times): the state along the direction in which it varies most.
     states = z[np.isfinite(z).all(-1)]
     z = z @ np.linalg.svd(states - states.mean(0), full_matrices=False)[2][0]
-    has_dates = examples.X.index.dtypes.iloc[1].kind == "M"
-    unit, size = _time_unit(times[-1]) if has_dates else ("time", 1)
-    channel = examples.X.count().idxmax()
+    has_dates = examples.X.index.dtypes.iloc[1].kind in "Mm"
+    unit, size = time_unit(times[-1]) if has_dates else ("time", 1)
+    moving = examples.X.drop(columns=estimator.static_channels_, errors="ignore")
+    channel = (examples.X if moving.columns.empty else moving).count().idxmax()
 
-    with _picture(path, title, (13, 4.2)) as figure:
+    with picture(path, title, (13, 4.2)) as figure:
         observed, paths, losses = figure.subplots(1, 3)
         for place, name in enumerate(examples.ids):
             values = examples.X.loc[name, channel]
@@ -38,7 +39,7 @@ def draw_training(estimator: Any, examples: Examples, title: str, path: Path) ->
             observed.plot(values.dropna(), ".-", color=f"C{place}", linewidth=0.5, markersize=4)
             paths.plot(times / size, z[:, place].T, color=f"C{place}", linewidth=0.7, alpha=0.5)
         observed.set(title="Observations", xlabel=f"{unit} since the start")
-        observed.set_ylabel(_short(channel), parse_math=False)
+        observed.set_ylabel(short(channel), parse_math=False)
         paths.set(
             title=f"{_PATHS} sample paths for each series",
             xlabel=f"{unit} since the start",
@@ -48,17 +49,19 @@ def draw_training(estimator: Any, examples: Examples, title: str, path: Path) ->
         # Set afterwards, since a legend leaves out names that start with an underscore.
         legend = paths.legend(lines, ["name"] * len(lines), fontsize="small")
         for text, label in zip(legend.get_texts(), examples.y, strict=True):
-            text.set(text=f"{label:.4g}" if examples.is_regression else _short(label))
+            text.set(text=f"{label:.4g}" if examples.is_regression else short(label))
             text.set_parse_math(False)
         for (name, curve), color in zip(estimator.history_.items(), ("0.6", "k"), strict=False):
             losses.plot(range(1, len(curve) + 1), curve, color, label=name.removesuffix("_loss"))
-        losses.set(title="Learning curves", xlabel="epoch", ylabel="loss", ylim=(0, None))
+        step = "epoch" if estimator.architecture_ == "paper" else "round of fitting the readout"
+        losses.set(title="Learning curves", xlabel=step, ylabel="loss", ylim=(0, None))
+        losses.locator_params("x", integer=True)
         losses.legend(fontsize="small")
 
 
 def draw_robustness(summary: pd.DataFrame, metric: str, title: str, path: Path) -> None:
     """`summary` has the columns mean and std, and the index (dropped, model)."""
-    with _picture(path, title, (7, 4.2)) as figure:
+    with picture(path, title, (7, 4.2)) as figure:
         axes = figure.subplots()
         for model, scores in summary.groupby(level="model", sort=False):
             rates = 100 * scores.index.get_level_values("dropped")
@@ -71,7 +74,7 @@ def draw_robustness(summary: pd.DataFrame, metric: str, title: str, path: Path) 
 
 
 @contextlib.contextmanager
-def _picture(path: Path, title: str, size: tuple[float, float]) -> Iterator[Figure]:
+def picture(path: Path, title: str, size: tuple[float, float]) -> Iterator[Figure]:
     # The user's own style might send text through TeX.
     with matplotlib.style.context("default"):
         figure = Figure(size, layout="constrained")
@@ -88,11 +91,6 @@ def _representatives(examples: Examples) -> np.ndarray:
     return np.sort(np.unique(examples.y, return_index=True)[1][:_MOST_SERIES])
 
 
-def _time_unit(seconds: float) -> tuple[str, int]:
+def time_unit(seconds: float) -> tuple[str, int]:
     units = (("days", 86400), ("hours", 3600), ("minutes", 60))
     return next((unit for unit in units if seconds >= 3 * unit[1]), ("seconds", 1))
-
-
-def _short(name: object) -> str:
-    text = printable(name)
-    return text if len(text) <= 30 else text[:27] + "..."

@@ -1,14 +1,13 @@
 """`fastsde predict`."""
 
 import argparse
-import re
 import sys
 
 import pandas as pd
 
-from fastsde.commands import data, fitting
+from fastsde.commands import data, scores
 from fastsde.commands.arguments import READING, given
-from fastsde.commands.outputs import check_places, write_csv
+from fastsde.commands.outputs import check_places, natural, write_table
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor, load
 
 
@@ -21,6 +20,8 @@ def run(arguments: argparse.Namespace) -> None:
         )
     check_places([arguments.model, arguments.data], arguments.output)
     is_regression = isinstance(estimator, NeuralSDERegressor)
+    if arguments.coverage and not is_regression:
+        raise ValueError(f"--coverage is for a regressor, but {arguments.model} is a classifier.")
     remembered, options = estimator.metadata_.get("reading", {}), given(arguments, READING)
     markers = [*remembered.get("na_values", ()), *options.get("na_values", ())]
     options = remembered | options
@@ -30,23 +31,20 @@ def run(arguments: argparse.Namespace) -> None:
     table = pd.DataFrame({"series": examples.ids})
     if is_regression:
         table["prediction"] = estimator.predict(examples.X)
+        if arguments.coverage:
+            table[["lower", "upper"]] = estimator.predict_interval(examples.X, arguments.coverage)
     else:
         chances = estimator.predict_proba(examples.X)
         table["prediction"] = estimator.classes_[chances.argmax(1)]
         names = [f"p({name})" for name in estimator.classes_]
         table = table.join(pd.DataFrame(chances.round(6), columns=names))
-    order = sorted(table.index, key=lambda row: _natural(str(examples.ids[row])))
-    write_csv(table.loc[order], arguments.output)
+    order = sorted(table.index, key=lambda row: natural(str(examples.ids[row])))
+    write_table(table.loc[order], arguments.output)
 
     if examples.y is not None and examples.is_regression == is_regression:
-        value = fitting.score(estimator, examples, table["prediction"].to_numpy())
+        value = scores.score(estimator, examples, table["prediction"].to_numpy())
         print(
-            f"Against the labels of these {len(table)} series, {fitting.metric(examples)}: "
-            f"{fitting.figure(value, examples)}",
+            f"Against the labels of these {len(table)} series, {scores.metric(examples)}: "
+            f"{scores.figure(value, examples)}",
             file=sys.stderr,
         )
-
-
-def _natural(text: str) -> str:
-    """Sorts 2 before 10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text)

@@ -7,17 +7,17 @@ from pathlib import Path
 import pandas as pd
 from tqdm.auto import tqdm
 
-from fastsde.commands import data, fitting
-from fastsde.commands.outputs import check_places, printable, write_csv
+from fastsde.commands import data, fitting, scores
+from fastsde.commands.outputs import check_places, printable, write_table
 from fastsde.commands.plots import draw_robustness
 
 
 def run(arguments: argparse.Namespace) -> None:
     check_places([arguments.data, arguments.test], arguments.output, arguments.plot)
     examples, own_test = data.read_to_learn(arguments)
-    models, rates = list(dict.fromkeys(arguments.models)), sorted(set(arguments.rates))
+    models, rates = fitting.models(arguments.models, arguments), sorted(set(arguments.rates))
     seeds = range(arguments.seed, arguments.seed + arguments.repeats)
-    metric, rows = fitting.metric(examples), []
+    metric, rows = scores.metric(examples), []
     total = len(seeds) * len(rates) * len(models)
     with tqdm(desc="Training", total=total, unit="model", disable=arguments.quiet) as progress:
         for seed in seeds:
@@ -28,20 +28,20 @@ def run(arguments: argparse.Namespace) -> None:
                 raise ValueError("Scores need test data: pass a --test-fraction above 0.")
             for rate, model in product(rates, models):
                 estimator = fitting.fit(training.thinned(rate, seed), arguments, model, seed, False)
-                value = fitting.score(estimator, test.thinned(rate, seed + 1))
+                value = scores.score(estimator, test.thinned(rate, seed + 1))
                 rows.append({"model": model, "dropped": rate, "seed": seed, metric: value})
                 progress.update()
 
     runs = pd.DataFrame(rows)
     summary = runs.groupby(["dropped", "model"], sort=False)[metric].agg(["mean", "std"])
-    cells = summary["mean"].map(lambda value: fitting.figure(value, examples))
+    cells = summary["mean"].map(lambda value: scores.figure(value, examples))
     title = f"{printable(Path(arguments.data).name)}: test {metric}"
     if len(seeds) > 1:
-        cells += summary["std"].map(lambda value: f" +- {fitting.figure(value, examples)}")
+        cells += summary["std"].map(lambda value: f" +- {scores.figure(value, examples)}")
         title += f", mean and deviation of {len(seeds)} runs"
     table = cells.unstack("model")[models].rename(index=lambda rate: f"{100 * rate:g}%")
     print(title, table.reset_index().to_string(index=False), sep="\n")
     if arguments.output:
-        write_csv(runs, arguments.output)
+        write_table(runs, arguments.output)
     draw_robustness(summary, metric, title, arguments.plot)
     print(f"Saved the plot as {printable(arguments.plot)}.")

@@ -4,7 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
-from fastsde.commands import data, fitting
+from fastsde.commands import data, fitting, scores
 from fastsde.commands.arguments import LASTING, given
 from fastsde.commands.outputs import check_places, printable
 from fastsde.estimators import save
@@ -12,7 +12,9 @@ from fastsde.estimators import save
 
 def run(arguments: argparse.Namespace) -> None:
     check_places([arguments.data, arguments.test], arguments.output, arguments.plot)
-    seed, rate, model = arguments.seed, arguments.drop, arguments.model.upper()
+    seed, rate = arguments.seed, arguments.drop
+    (kind,) = fitting.models(arguments.model and [arguments.model], arguments)
+    model = "the ensemble" if kind == "ensemble" else kind.upper()
     training, test = data.read_to_learn(arguments)
     if test is None:
         training, test = data.split_off_test(training, arguments, seed)
@@ -21,9 +23,11 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{name}: {_describe(training)}.", flush=True)
 
     start = time.perf_counter()
-    estimator = fitting.fit(training, arguments, arguments.model, seed, not arguments.quiet)
+    estimator = fitting.fit(training, arguments, kind, seed, not arguments.quiet)
     epochs, seconds = len(estimator.history_["train_loss"]), time.perf_counter() - start
-    print(f"Trained {model} for {epochs} epochs in {seconds:.1f} s.")
+    print(f"Trained {model}{f' for {epochs} epochs' * (kind != 'ensemble')} in {seconds:.1f} s.")
+    if estimator.static_channels_:
+        print(f"Static, with one value for each series: {_names(estimator.static_channels_)}.")
     save(estimator, arguments.output, metadata={"reading": given(arguments, LASTING)})
     print(f"Saved the model as {printable(arguments.output)}.")
 
@@ -32,9 +36,10 @@ def run(arguments: argparse.Namespace) -> None:
         print("For a test score, pass --test DATA or --test-fraction 0.2.")
     else:
         test = test.thinned(rate, seed + 1)
-        metric, value = fitting.metric(test), fitting.figure(fitting.score(estimator, test), test)
+        score, tables = scores.report(estimator, model, training, test)
+        metric, value = scores.metric(test), scores.figure(score, test)
         dropped = f", with {rate:.0%} of the values dropped" if rate else ""
-        print(f"Test {metric} on {len(test.y)} series{dropped}: {value}")
+        print(f"Test {metric} on {len(test.y)} series{dropped}: {value}\n\n{tables}\n")
         title += f", test {metric} {value}"
     if arguments.plot:
         from fastsde.commands.plots import draw_training
@@ -46,10 +51,13 @@ def run(arguments: argparse.Namespace) -> None:
 def _describe(examples: data.Examples) -> str:
     lengths = examples.X.groupby(level=0).size()
     span = " to ".join(map(str, sorted({lengths.min(), lengths.max()})))
-    names = [printable(name) for name in examples.X.columns]
-    channels = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")
     task = "numeric targets" if examples.is_regression else f"{len(set(examples.y))} classes"
     return (
         f"{len(lengths)} training series of {span} times, {task}, "
-        f"{examples.X.isna().mean(axis=None):.0%} missing. Channels: {channels}"
+        f"{examples.X.isna().mean(axis=None):.0%} missing. Channels: {_names(list(examples.X))}"
     )
+
+
+def _names(channels: list[str]) -> str:
+    names = [printable(name) for name in channels]
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")

@@ -2,18 +2,13 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from fastsde.readers import columns, panel
-from fastsde.readers.labels import (
-    folded,
-    label_key,
-    one_spelling,
-    without_gaps,
-)
+from fastsde.readers.labels import folded, label_key, one_spelling, without_gaps
 from fastsde.readers.options import Options
 from fastsde.readers.quantities import to_quantities
 from fastsde.readers.text import as_text, check_size, is_blank, listed, shown
@@ -45,7 +40,7 @@ def channels_to_read(
     wanted = []
     for name in options.channels:
         if _is_among(name, sources):
-            wanted += [each for each in indicators if folded(each).startswith(f"{folded(name)}=")]
+            wanted += levels_of(name, indicators)
         else:
             wanted.append(name)
     absent = [name for name in wanted if not _is_among(name, names)]
@@ -54,6 +49,11 @@ def channels_to_read(
         kept += absent
     kept += [name for name in ignored if name not in kept]
     return panel.chosen(kept, dataclasses.replace(options, channels=wanted, ignore=ignore))
+
+
+def levels_of(column: str, channels: Iterable[str]) -> list[str]:
+    """The channels that a column of categories became."""
+    return [name for name in channels if folded(name).startswith(f"{folded(column)}=")]
 
 
 def _is_among(name: str, names: Sequence[str]) -> bool:
@@ -76,7 +76,7 @@ def indicator_channels(
         check_size(len(table), len(indicators) + len(levels.categories))
         codes = {f"{cells.name}={level}": code for code, level in enumerate(levels.categories)}
         # A model's levels need not all occur in new data, which in turn may have others.
-        known = [name for name in options.channels if folded(name).startswith(f"{folded(given)}=")]
+        known = levels_of(given, options.channels)
         if known and (new := [name for name in codes if not _is_among(name, known)]):
             warnings.warn(f"{listed(new)} is none of {listed(known)}.", stacklevel=1)
         codes |= {name: -2 for name in known if not _is_among(name, list(codes))}
@@ -87,6 +87,7 @@ def indicator_channels(
 
 def row_variables(names: pd.Series, values: pd.Series, options: Options) -> pd.Series:
     """What each row is a reading of. One with neither a name nor a value only marks a time."""
+    names = as_text(names)
     if (nameless := is_blank(names) & ~is_blank(values)).any():
         line = names.index[nameless.argmax()]
         raise ValueError(
@@ -94,12 +95,8 @@ def row_variables(names: pd.Series, values: pd.Series, options: Options) -> pd.S
             f"--skip-lines {line}."
         )
     names = names.astype("category")
-    return one_spelling(
-        names.cat.remove_categories(list({""} & set(names.cat.categories))),
-        "variables",
-        label_key,
-        options,
-    )
+    names = names.cat.remove_categories(list({""} & set(names.cat.categories)))
+    return one_spelling(names, "variables", label_key, options)
 
 
 def pivot(
@@ -127,9 +124,7 @@ def pivot(
         if (column[rows[places]] != numbers).any():
             part = pd.DataFrame({name: numbers}, index[places])
             if options.repeated_times is None:
-                differs = (
-                    ~pd.DataFrame({"row": rows[places], "is": numbers}).duplicated().to_numpy()
-                )
+                differs = ~pd.MultiIndex.from_arrays([rows[places], numbers]).duplicated()
                 part, places = part[differs], places[differs]
             hint = f" Both are readings of {shown(name)}."
             part = panel.one_row_per_time(part, cells.index[places], options, hint)

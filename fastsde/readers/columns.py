@@ -116,7 +116,10 @@ def find_roles(table: pd.DataFrame, options: Options) -> dict[str, str]:
         # What is to be forecast is often called the target.
         found["label"] = [name for name in found["label"] if folded(name) != "target"]
     if not options.variable_column:
-        found["variable"] = [name for name in found["variable"] if is_text(table[name], options)]
+        # Where every listed channel is a column, what the other columns hold does not matter.
+        is_wide = options.channels and {*map(folded, options.channels)} <= {*map(folded, names)}
+        texts = (name for name in found["variable"] if is_text(table[name], options))
+        found["variable"] = [] if is_wide else list(texts)
     if needed & {"variable", "value"} or (found["variable"] and found["value"]):
         needed |= {"variable", "value"}
     else:

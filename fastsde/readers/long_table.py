@@ -24,64 +24,65 @@ def read_long_table(text: bytes, options: Options) -> panel.Contents:
     return from_cells(table, separator, options)
 
 
-def from_cells(table: pd.DataFrame, separator: str, options: Options) -> panel.Contents:
-    """`table` has line numbers for its index, and named columns of text or floats."""
+def from_cells(
+    table: pd.DataFrame, separator: str, options: Options, typed: pd.DataFrame | None = None
+) -> panel.Contents:
+    """`table` has line numbers for its index, and named columns of text or floats.
+
+    `typed` is the same table in the file's own types, if it has such.
+    """
     roles = columns.find_roles(table, options)
-    texts = {role: as_text(table[name]) for role, name in roles.items() if role != "value"}
+    X, index, decimal = _panel(table, roles, separator, options)
+    if options.unlabelled:
+        cells = table if typed is None else typed.loc[table.index]
+        if "value" in roles:
+            cells = cells[[roles[role] for role in ("series", "time", "label") if role in roles]]
+        is_first = ~pd.Index(panel.row_keys(index)).duplicated()
+        return panel.Contents(X, None, cells.set_axis(index)[is_first], roles)
+    if "label" not in roles:
+        return panel.Contents(X, None)
+    cells = table[roles["label"]]
+    labels = to_labels(cells if options.regression else as_text(cells), decimal, options)
+    labels = _one_label_per_series(labels, index, options)
+    return panel.Contents(X, complete(labels, "series", options))
+
+
+def _panel(
+    table: pd.DataFrame, roles: dict[str, str], separator: str, options: Options
+) -> tuple[pd.DataFrame, pd.MultiIndex, str]:
+    """The channels, the series and time of each of the table's rows, and its decimal mark."""
+    texts = {role: as_text(table[roles[role]]) for role in ("series", "time") if role in roles}
     others = [name for name in table.columns if name not in roles.values()]
-    indicators = indicator_channels(table, others, options)
-    variables = (
-        row_variables(texts["variable"], table[roles["value"]], options)
-        if "value" in roles
-        else None
-    )
+    indicators, variables = indicator_channels(table, others, options), None
+    if "value" in roles:
+        variables = row_variables(table[roles["variable"]], table[roles["value"]], options)
     channels = channels_to_read(table, others, indicators, variables, options)
     plain = [name for name in channels if name in others]
     for name in plain:
         _check_not_text(table[name], "series" not in roles, options)
 
-    numeric = plain + [roles["time"]] * are_numbers(texts["time"], options)
-    numeric += [
-        roles[role] for role in ("value", "label")[: 1 + options.regression] if role in roles
-    ]
-    decimal = decimal_mark(table[numeric], separator, options)
-    index = _index(texts.get("series"), texts["time"], decimal, options)
-    values = _columns_as_floats(table[plain], decimal, options)
+    numeric = {
+        "time": are_numbers(texts["time"], options),
+        "value": True,
+        "label": options.regression,
+    }
+    numbers = plain + [name for role, name in roles.items() if numeric.get(role)]
+    decimal = decimal_mark(table[numbers], separator, options)
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        index_job = pool.submit(_index, texts.get("series"), texts["time"], decimal, options)
+        jobs = {
+            name: pool.submit(to_quantities, table[name], decimal, options, f"column {shown(name)}")
+            for name in plain
+        }
+    index, values = index_job.result(), {name: job.result() for name, job in jobs.items()}
     values |= {name: indicators[name] for name in channels if name in indicators}
     if variables is None:
         X = pd.DataFrame(values, index, copy=False)
         X = panel.one_row_per_time(X, table.index, options, _hint(table, roles))
     else:
-        readings = variables.where(variables.isin(channels))
-        X = pivot(values, readings, table[roles["value"]], index, decimal, options)
-    X = X if list(X.columns) == channels else X.reindex(columns=channels)
-
-    if options.unlabelled:
-        if variables is not None:
-            table = table[
-                [name for role, name in roles.items() if role not in ("variable", "value")]
-            ]
-        is_first = ~pd.Index(panel.row_keys(index)).duplicated()
-        return panel.Contents(X, None, table.set_axis(index)[is_first], roles)
-    if "label" not in roles:
-        return panel.Contents(X, None)
-    labels = to_labels(
-        table[roles["label"]] if options.regression else texts["label"], decimal, options
-    )
-    return panel.Contents(
-        X, complete(_one_label_per_series(labels, index, options), "series", options)
-    )
-
-
-def _columns_as_floats(
-    table: pd.DataFrame, decimal: str, options: Options
-) -> dict[str, np.ndarray]:
-    def convert(name: str, cells: pd.Series) -> np.ndarray:
-        return to_quantities(cells, decimal, options, f"column {shown(name)}")
-
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        jobs = {name: pool.submit(convert, name, cells) for name, cells in table.items()}
-    return {name: job.result() for name, job in jobs.items()}
+        wanted = variables.where(variables.isin(channels))
+        X = pivot(values, wanted, table[roles["value"]], index, decimal, options)
+    return X if list(X.columns) == channels else X.reindex(columns=channels), index, decimal
 
 
 def _index(
@@ -97,9 +98,8 @@ def _index(
     index = panel.index_of(series, times)
     if times.categories.dtype.kind == "m" and ":" in stamps.iloc[0]:
         # Times of day would be sorted wrongly across midnight.
-        steps = (
-            pd.Series(times.categories.total_seconds()[times.codes]).groupby(series.codes).diff()
-        )
+        seconds = pd.Series(times.categories.total_seconds()[times.codes])
+        steps = seconds.groupby(series.codes).diff()
         if times.categories[-1] < pd.Timedelta(days=1) and (steps < -12 * 3600).any():
             line = stamps.index[steps.argmin()]
             raise ValueError(

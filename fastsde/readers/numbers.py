@@ -131,7 +131,7 @@ def _marks_swapped(cells: pa.StringArray) -> pa.StringArray:
 
 
 def _finite(cells: pa.Array, options: Options) -> np.ndarray | None:
-    values = cells.to_numpy(zero_copy_only=False)
+    values = np.require(cells.to_numpy(zero_copy_only=False), requirements="W")
     if np.count_nonzero(np.isfinite(values)) + cells.null_count < len(values):
         return None
     return without_markers(values, options)

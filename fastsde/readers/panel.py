@@ -94,9 +94,11 @@ def one_row_per_time(
 ) -> pd.DataFrame:
     """Sorted by series and time. `lines` says where each row of `X` was read."""
     keys = row_keys(X.index)
-    if (np.diff(keys) > 0).all():
+    rises = np.count_nonzero(keys[1:] > keys[:-1]) + 1
+    if rises == len(keys):
         return X
-    order = keys.argsort()
+    # The stable sort is the quicker one where rows come in sorted runs.
+    order = keys.argsort(kind="stable" if rises > 0.9 * len(keys) else None)
     if np.diff(keys[order]).all():
         return X.take(order)
     if options.repeated_times is None:

@@ -35,7 +35,7 @@ def read_parquet(path: Path, options: Options) -> Contents:
     table = without_blank_rows(table.drop(index=list(options.skip_lines)))
     if table.empty:
         raise ValueError("it has no rows.")
-    return from_cells(table, ",", options)
+    return from_cells(table, ",", options, frame)
 
 
 def _cells(column: pd.Series) -> pd.Series:

@@ -17,6 +17,7 @@ from fastsde.readers.text import UNPACKERS, read_text
 from fastsde.readers.ts import read_ts
 from fastsde.readers.ucr import read_ucr, ucr_separator
 
+PARQUET = (".parquet", ".pq")
 _BINARY = (".xlsx", ".xls", ".ods", ".numbers", ".feather", ".zst", ".7z", ".tar", ".npy", ".pt")
 
 
@@ -77,7 +78,7 @@ def _read_file(path: Path, options: Options) -> Contents:
             raise ValueError("it is a folder, a pipe or a device. Name a file.")
         if suffix in _BINARY:
             raise ValueError("only text and Parquet are read. Unpack it, or save it as CSV.")
-        if suffix in (".parquet", ".pq"):
+        if suffix in PARQUET:
             return read_parquet(path, options)
         text = read_text(path, options)
         if suffix == ".ts":

@@ -124,9 +124,9 @@ def read_table(text: bytes, separator: str, start: int = 0) -> tuple[pd.DataFram
     elif any(mark.encode() in text for mark in ' \t\v\f"' if mark != separator):
         columns = [pc.ascii_trim_whitespace(column) for column in columns]
     table = pd.DataFrame(dict(enumerate(map(pd.arrays.ArrowExtensionArray, columns))), copy=False)
-    table.index = pd.Index(start + lines)
-    table = without_blank_rows(table)
-    return table, pd.Series(widths, start + lines).reindex(table.index)
+    table.index = pd.Index(start + lines, copy=False)
+    kept = without_blank_rows(table)
+    return kept, pd.Series(widths, table.index, copy=False).reindex(kept.index)
 
 
 Rows = tuple[list[pa.ChunkedArray], np.ndarray, np.ndarray]  # columns, widths, line numbers
@@ -199,14 +199,15 @@ def _any_rows(text: bytes, separator: str, start: int) -> Rows:
 
 
 def without_blank_rows(table: pd.DataFrame) -> pd.DataFrame:
-    blank = np.ones(len(table), bool)
+    # One end or the other nearly always has a column that is never blank.
+    blank = np.flatnonzero(is_blank(table.iloc[:, -1]))
     for _, cells in table.items():
-        blank &= is_blank(cells)
-        if not blank.any():
+        if not len(blank):
             return table
-    if not blank[: len(blank) - blank.sum()].any():
-        return table.iloc[: len(blank) - blank.sum()]  # a slice copies nothing
-    return table[~blank]
+        blank = blank[is_blank(cells)[blank]]
+    if not len(blank) or blank[0] == len(table) - len(blank):
+        return table.iloc[: len(table) - len(blank)]  # a slice copies nothing
+    return table.drop(index=table.index[blank])
 
 
 def factorize(cells: pd.Series) -> tuple[np.ndarray, pd.Index]:

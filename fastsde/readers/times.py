@@ -37,6 +37,10 @@ def is_date(text: str) -> bool:
     )
 
 
+def have_offsets(texts: pd.Series) -> np.ndarray:
+    return texts.str.contains(_OFFSET).to_numpy(bool)
+
+
 def to_times(texts: pd.Series, decimal: str, options: Options) -> pd.Categorical:
     """With sorted categories. Dates with an offset are turned into UTC.
 
@@ -104,7 +108,7 @@ def _to_dates(texts: pd.Series, options: Options) -> pd.Series:
                 f"the date {shown(differing.iloc[0])} on line {differing.index[0]} is ambiguous. "
                 f"Pass --date-format '{form}' or --date-format '{other_form}'."
             )
-    local = texts[~texts.str.contains(_OFFSET).to_numpy(bool)]
+    local = texts[~have_offsets(texts)]
     if 0 < len(local) < len(texts):
         raise ValueError(
             f"line {local.index[0]}: {shown(local.iloc[0])} has no time zone, but other times "

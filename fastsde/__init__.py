@@ -18,7 +18,7 @@ from torchsde import (
 
 from fastsde.backends.tape_memory import set_tape_budget
 from fastsde.brownian import BrownianInterval, BrownianTree, brownian_interval_like
-from fastsde.errors import FallbackWarning
+from fastsde.errors import FallbackWarning, KernelUnavailableError, NotFusableError
 from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
 from fastsde.paths import (
     causal_fill,
@@ -46,7 +46,9 @@ __all__ = [
     "BrownianPath",
     "BrownianTree",
     "FallbackWarning",
+    "KernelUnavailableError",
     "NeuralSDE",
+    "NotFusableError",
     "ReverseBrownian",
     "SDEIto",
     "SDEStratonovich",

@@ -8,11 +8,14 @@ class FallbackWarning(UserWarning):
 class NotFusableError(ValueError):
     """The SDE or the solver's options cannot be turned into a step program."""
 
-    def __init__(self, reason: str, advice: str = "", is_located: bool = False) -> None:
+    def __init__(self, reason: str, advice: str = "") -> None:
         super().__init__(reason)
+        # The rewrite that would fuse, if one is known.
         self.advice = advice
-        # Whether the reason already names a line of the user's code.
-        self.is_located = is_located
+
+
+class NotWorthFusingError(NotFusableError):
+    """It could be fused, but step by step is quicker. `auto` goes that way without a warning."""
 
 
 class KernelUnavailableError(RuntimeError):

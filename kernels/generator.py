@@ -136,14 +136,14 @@ class _Writer:
         self.loop += _indented([f"checkpoint = {row}", *stores, f"next_checkpoint += {segment}"])
 
     def constant(self, node: Node) -> str:
-        (text,) = node.detail
+        text = repr(node.number)
         if text == "-0.0":  # `tl.full` would drop the sign.
             return f"tl.full({self.shape(node.width)}, 0.0, {self.dtype}) * -1.0"
         number = text if math.isfinite(float(text)) else f'float("{text}")'
         return f"tl.full({self.shape(node.width)}, {number}, {self.dtype})"
 
     def load(self, node: Node) -> str:
-        per_step, per_row = node.detail
+        per_step, per_row = map(bool, node.integers)
         row = self.array_row(node.arrays[0], "step" if per_step else None, per_row)
         if per_row:
             return f"tl.load({self.place(row, node.width)}, 0.0)"
@@ -186,7 +186,7 @@ class _Writer:
 
     def regroup(self, node: Node, x: str) -> str:
         width = self.program.nodes[node.args[0]].width
-        return regroup.expression(x, width, node.detail, self.columns(node.width), self.hoist)
+        return regroup.expression(x, width, node.sources, self.columns(node.width), self.hoist)
 
     def emit(self, node: Node, before: str, after: str) -> None:
         width = self.program.nodes[0].width
@@ -198,7 +198,7 @@ class _Writer:
     def collect(self, node: Node, name: str, x: str) -> None:
         cotangent = f"tl.load({self.place(self.output_row(), node.width)}, 0.0)"
         self.loop.append(f"{name} = {x}")
-        self.for_each_output(f"{name} += {self.output_weight(node.detail[0])} * {cotangent}")
+        self.for_each_output(f"{name} += {self.output_weight(node.integers[0])} * {cotangent}")
 
     def save(self, node: Node, x: str) -> None:
         width = self.program.nodes[node.args[0]].width

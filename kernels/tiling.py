@@ -49,7 +49,9 @@ def padded(width: int) -> int:
 
 
 def weight_of(program: Program, node: Node) -> Weight:
-    return Weight(node.arrays[0], node.detail[0], program.nodes[node.args[0]].width, node.width)
+    return Weight(
+        node.arrays[0], bool(node.detail[0]), program.nodes[node.args[0]].width, node.width
+    )
 
 
 def streamed_inputs(weight: Weight, itemsize: int) -> int:

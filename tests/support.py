@@ -4,10 +4,11 @@ import torch
 import torchcde
 import torchsde
 
+from fastsde.backends import operators
 from fastsde.backends.cpu import CpuBackend
 from fastsde.backends.segments import SegmentedBackend
 from fastsde.program.symbols import Tracer
-from fastsde.solver import grid, launch
+from fastsde.solver import grid
 
 # The numerical contract.
 TOLERANCE = {torch.float32: 2e-4, torch.float64: 1e-9}
@@ -86,7 +87,7 @@ def run_program(backend, step, states, steps=1, seed=3, first_step=0):
     schedule = grid.through(times, y0.device).schedule(
         torch.tensor([seed], device=y0.device), y0.dtype
     )
-    trajectory, finals = launch.run(
+    trajectory, finals = operators.run(
         backend, program, states, arrays, schedule._replace(first_step=first_step), print
     )
     return [trajectory, *finals]

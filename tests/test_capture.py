@@ -10,8 +10,8 @@ import torchcde
 from torch import nn
 
 import fastsde
-from fastsde.capture import timeline
 from fastsde.program.functions import ELEMENTWISE
+from fastsde.solver import run
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, random_path, run_program, values_and_gradients
 
@@ -271,7 +271,7 @@ def test_times_wider_than_the_state():
         return fastsde.sdeint(sde, y0, ts, method="euler", dt=0.1, seed=0, backend=backend)
 
     expected = solve("cpu")
-    sde.diffusion = lambda s, t, y: 0.3 * y.sin() + 0 * float(t)
+    sde.diffusion = lambda s, t, y: 0.3 * y.sin() + 0 * y.mean(0)
     assert_matches(expected, solve("torch"))
 
 
@@ -339,8 +339,7 @@ def test_a_parameter_that_is_only_compared_gets_no_gradient():
 
 
 def test_large_intermediates_are_computed_in_chunks(monkeypatch):
-    monkeypatch.setattr(timeline, "_NUMBERS_AT_ONCE", 200)
-    monkeypatch.setattr(timeline, "_SMALL", 1)
+    monkeypatch.setattr(run, "_MAX_TABLE_NUMBERS", 200)
 
     def smoothed(s, t, y):
         return (torch.softmax(-50 * (s.knots - t) ** 2, 0)[:, None, None] * s.context).sum(0) - y

@@ -1,5 +1,7 @@
 """Random f and g, from operations that fuse and operations that do not."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -32,13 +34,19 @@ FUSABLE = {
     "time": lambda s, t, a, b: torch.full_like(a, t),
     "scale by time": lambda s, t, a, b: a * t.cos(),
     "context": lambda s, t, a, b: s.context[(3.9 * t).long()] * t,
+    "cumsum": lambda s, t, a, b: a.cumsum(1) / SIZE,
+    "float(t)": lambda s, t, a, b: a * float(t),
+    "math of t": lambda s, t, a, b: a + math.cos(t),
+    "context by int": lambda s, t, a, b: a * s.context[min(int(4 * t), 3)],
+    "softmax": lambda s, t, a, b: a.softmax(-1) + b,
+    "transposed layer": lambda s, t, a, b: (s.matrix @ a.T + b.T.sin()).T,
+    "vmap": lambda s, t, a, b: torch.vmap(lambda u, v: s.matrix @ u * v.mean())(a, b),
     "branch on t": lambda s, t, a, b: a if t < 0.52 else b,
 }
 UNFUSABLE = {
     "batch mean": lambda s, t, a, b: a - b.mean(0),
     "rows rolled": lambda s, t, a, b: a.roll(1, 0),
-    "cumsum": lambda s, t, a, b: a.cumsum(1) / SIZE,
-    "float(t)": lambda s, t, a, b: a * float(t),
+    "sort": lambda s, t, a, b: (a + s.vector).sort(1).values,
     "branch on y": lambda s, t, a, b: a if b[0, 0] > 0.1 else -a,
 }
 OPERATIONS = FUSABLE | UNFUSABLE
@@ -55,7 +63,8 @@ def follow(recipe):
             values.append(
                 OPERATIONS[name](sde, t, values[-1], values[other % len(values)]).contiguous()
             )
-        return 0.5 * values[-1].tanh()
+        # A gradient that is zero but for rounding would have no scale to be judged by.
+        return 0.5 * values[-1].tanh() + 1e-4 * sum(p.sum() for p in sde.parameters())
 
     return function
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import random
 import re
 import types
@@ -16,9 +15,9 @@ import torchsde
 from torch import nn
 
 import fastsde
-from fastsde.capture.watch import Watch
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, brownian
+from tests.test_habits import under_no_grad
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -44,22 +43,11 @@ class RoundThrough(ClipGradient):
         return x.round()
 
 
-def under_no_grad(s, t, y):
-    with torch.no_grad():
-        scale = y.sin()
-    return scale * y
-
-
 def tensor_hook(s, t, y):
     h = s.layer(y)
     if h.requires_grad:
         h.register_hook(lambda gradient: 2 * gradient)
     return h
-
-
-def potential(s, t, y):
-    with torch.enable_grad():
-        return -torch.autograd.grad(s.layer(y).tanh().sum(), y, create_graph=True)[0]
 
 
 def write_through_a_view(s, t, y):
@@ -81,19 +69,6 @@ def hidden_from_names(function):
 
 
 TRAPS = {
-    "float(t)": (lambda s, t, y: y * float(t), "hands t to Python"),
-    "t.item()": (lambda s, t, y: y * t.item(), "hands t to Python"),
-    "fill and branch": (
-        lambda s, t, y: y * torch.full_like(y, now := t.item()) * (0.2 < now < 0.5),
-        "hands t",
-    ),
-    "fill of a function": (
-        lambda s, t, y: y * torch.full_like(y, min(t.item(), 0.5)),
-        "hands t to Python",
-    ),
-    "fill by math": (lambda s, t, y: y * torch.full_like(y, math.sin(t)), "hands t to Python"),
-    "math of t": (lambda s, t, y: y * math.sin(t), "hands t to Python"),
-    "numpy of t": (lambda s, t, y: y * float(np.cos(t.numpy())), "hands t to Python"),
     "branch on y": (
         lambda s, t, y: y if y[:, 0].tolist()[0] > 0 else -y,
         "hands the state to Python",
@@ -102,7 +77,6 @@ TRAPS = {
         lambda s, t, y: y * torch.from_numpy(y.detach().numpy().copy()).sin(),
         "hands the state",
     ),
-    "no_grad": (under_no_grad, "no_grad"),
     "custom identity": (lambda s, t, y: ClipGradient.apply(y).sin(), "autograd.Function"),
     "custom function": (lambda s, t, y: RoundThrough.apply(y), "autograd.Function"),
     "custom function of weights": (
@@ -114,7 +88,6 @@ TRAPS = {
         "autograd.Function",
     ),
     "tensor hook": (tensor_hook, "autograd"),
-    "potential": (potential, "uses autograd"),
     "TorchScript": (lambda s, t, y: scripted(y), "TorchScript"),
     "hidden TorchScript": (hidden_from_names(scripted), "a new tensor or number"),
     "write through a view": (write_through_a_view, "through a view"),
@@ -122,15 +95,7 @@ TRAPS = {
     "shape by slice of t": (lambda s, t, y: y * s.knots[: (4 * t).long() + 1].sum(), "getitem"),
     "length alone": (
         lambda s, t, y: y * len(s.knots[(s.knots[1] - t).abs() < 0.1 + 0 * s.knots]),
-        "all steps at once",
-    ),
-    "index by t and a list": (
-        lambda s, t, y: s.context[(3 * t).long(), :, [1, 0, 3, 2]] - y,
-        "by t and by a list",
-    ),
-    "long chain": (
-        lambda s, t, y: sum(t.expand(len(y), 1) / k for k in range(1, 400)) - y,
-        "too long",
+        "a shape that depends on t",
     ),
     "empty context": (
         lambda s, t, y: (
@@ -155,9 +120,9 @@ TRAPS = {
     "stack of rows": (lambda s, t, y: torch.stack(y.unbind(1)), "mixes batch rows"),
     "layer norm of the batch": (lambda s, t, y: F.layer_norm(y, y.shape), "mixes batch rows"),
     "swallowed": (swallows_everything, "mixes batch rows"),
-    "convolution": (
-        lambda s, t, y: F.conv1d(y[:, None], s.vector[None, None, :3], padding=1)[:, 0],
-        "conv1d",
+    "convolution of an image": (
+        lambda s, t, y: F.conv2d(y.view(-1, 1, 2, 2), s.vector[:1].view(1, 1, 1, 1)).flatten(1),
+        "conv2d",
     ),
     "attention": (lambda s, t, y: F.scaled_dot_product_attention(y, y, y), "attention"),
     "narrower dtype": (lambda s, t, y: y.float().sin().double(), "float32"),
@@ -274,7 +239,8 @@ def everything_observable(sde):
 def test_probing_leaves_no_trace(drift):
     expected = everything_observable(fresh_sde(drift)[0])
     sde, y0 = fresh_sde(drift)
-    assert not fastsde.explain(sde, y0, [0.0, 1.0], method="euler", dt=0.25).fused
+    report = fastsde.explain(sde, y0, [0.0, 1.0], method="euler", dt=0.25)
+    assert report.fused == (drift in (counts_on_class, counts_globally, counts_in_a_module))
     assert everything_observable(sde) == expected
 
 
@@ -304,8 +270,9 @@ HOOKS = {
 def test_module_hooks(register):
     sde = Custom(lambda s, t, y: s.layer(y))
     with register(sde.layer):
-        (warning,) = assert_equals_torchsde(sde)
-    assert "hook" in str(warning.message)
+        warned = assert_equals_torchsde(sde)
+    # A forward hook is just more code of f's.
+    assert ["hook" in str(w.message) for w in warned] == [True] * (register is HOOKS["backward"])
 
 
 def test_a_hook_on_a_layer_that_f_never_calls_does_not_matter():
@@ -320,14 +287,15 @@ def test_a_tensor_stored_out_of_sight():
     (warning,) = assert_equals_torchsde(
         Custom(hidden_from_names(lambda y: stored.append(y) or y.sin()))
     )
-    assert "keeps a tensor" in str(warning.message)
+    assert "changes a list that outlives f" in str(warning.message)
 
 
 def test_a_branch_that_changes_too_often():
-    (warning,) = assert_equals_torchsde(
-        Custom(lambda s, t, y: y if (300 * t).sin() > 0 else -y), dt=0.01
-    )
-    assert "changes more than 32 times" in str(warning.message)
+    sde = Custom(lambda s, t, y: y if (300 * t).sin() > 0 else -y)
+    with pytest.raises(fastsde.NotFusableError, match="changes more than 32 times"):
+        fastsde.sdeint(sde, initial_state(), [0, 1], dt=0.01, backend="cpu")
+    assert not assert_equals_torchsde(sde, dt=0.01)
+    assert "to pay" in fastsde.explain(sde, initial_state(), [0, 1], dt=0.01).reason
 
 
 def test_the_users_own_error_comes_through():
@@ -348,21 +316,13 @@ def test_code_that_fused_before_is_not_trusted_with_a_tensor_made_out_of_sight()
     assert assert_equals_torchsde(sde)
 
 
+@pytest.mark.filterwarnings("ignore::fastsde.FallbackWarning")
 @pytest.mark.parametrize("g", [under_no_grad, lambda s, t, y: RoundThrough.apply(y)])
 def test_milstein_respects_autograd_in_g_even_in_inference(g):
     sde, y0 = Custom(lambda s, t, y: -y, g), initial_state()
     arguments = (sde, y0, [0, 1], brownian(y0), "milstein", 0.2)
-    with torch.no_grad(), pytest.warns(fastsde.FallbackWarning):
+    with torch.no_grad():
         assert_matches(fastsde.sdeint(*arguments), torchsde.sdeint(*arguments))
-
-
-def test_generators_that_f_cannot_reach_are_not_rewound():
-    watch = Watch()
-    watch.add(Custom(lambda s, t, y: -y).f)
-    state = random.getstate()
-    random.random()  # As another thread might, during a probe.
-    assert watch.restore() is None
-    assert random.getstate() != state
 
 
 def test_unusual_class_members_are_left_alone():

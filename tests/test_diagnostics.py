@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import random
 import sys
 import warnings
@@ -348,7 +349,6 @@ def test_a_solve_that_is_not_fused_says_so_once():
     assert [(w.category, w.filename) for w in caught] == [(fastsde.FallbackWarning, __file__)]
 
 
-OWN_GENERATOR = torch.Generator()
 REFUSALS = [
     (lyapunov_exponent, {"ts": [0]}, "at least two times"),
     (lyapunov_exponent, {"y0": ONE[:0]}, "no rows"),
@@ -361,7 +361,7 @@ REFUSALS = [
     (lyapunov_exponent, {"sde": geometric(math.nan, 1.0)}, "NaN or infinite"),
     (
         lyapunov_exponent,
-        {"sde": Plain(f=lambda t, y: torch.rand(1, 1, generator=OWN_GENERATOR), g=lambda t, y: y)},
+        {"sde": Plain(f=lambda t, y: y + int.from_bytes(os.urandom(2)), g=lambda t, y: y)},
         "cannot share their noise",
     ),
     (output_distance, {}, "nothing to compare"),

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastsde
+from fastsde.cache import CACHE
 from fastsde.errors import KernelUnavailableError, NotFusableError
 from fastsde.jump import JumpDiffusion, override
 from fastsde.jump.step import JumpSettings
@@ -245,7 +246,7 @@ class TestWithPyTorch:
     @pytest.mark.parametrize("reentrant", [False, True])
     def test_activation_checkpointing(self, kind, reentrant):
         # Capture probes a drift twice the first time, and once when it is recomputed.
-        fastsde.capture._verdict.cache_clear()
+        CACHE.clear()
         block, h = block_and_state(kind)
         results = []
         for run in (lambda: checkpoint(block, h, use_reentrant=reentrant), lambda: block(h)):
@@ -343,7 +344,7 @@ def test_dropout_in_a_fused_drift_is_independent_of_the_jumps():
 def test_a_branch_on_t_and_a_program_too_wide_for_triton_take_single_steps(target):
     block = JumpDiffusion(lambda t, h: h if t < 0.3 else -h, backend=target.backend, dt=0.5)
     h = torch.ones(1, 1025, device=target.device)
-    assert "branch on t" in block.explain(h)
+    assert "branches on t" in block.explain(h)
     assert torch.equal(block(h), 0.75 * h)
     block.drift = lambda t, h: -h
     assert torch.equal(block(h), 0.25 * h)

@@ -9,9 +9,9 @@ from torch.nn.utils import parametrizations
 
 import fastsde
 from fastsde import GSDE, LNSDE, LSDE, NeuralSDE
+from fastsde.capture import Capture
 from fastsde.models.base import ACTIVATIONS
 from fastsde.models.naive import DIFFUSIONS
-from fastsde.solver import fused
 from tests.sdes import assert_equals_torchsde, named
 from tests.support import assert_matches, assert_same_solve, brownian, model_with_path
 
@@ -96,7 +96,7 @@ def test_geometric_keeps_signs_and_zeros_at_any_step():
 
 
 def test_built_in_models_are_not_captured(monkeypatch):
-    monkeypatch.setattr(fused, "Capture", None)
+    monkeypatch.setattr(Capture, "call", None)
     sde, y0, _, times = model_with_path(type("WithMore", (GSDE,), {"readout": lambda self, z: z}))
     assert fastsde.explain(sde, y0, times, dt=0.1).fused
 
@@ -178,7 +178,7 @@ def test_a_hook_sees_every_step_of_forward():
     sde, _, coeffs, times = model_with_path(GSDE)
     expected, seen = sde(coeffs, times, seed=1), []
     sde.drift_layers[0].register_forward_hook(lambda m, x, out: seen.append(out))
-    with pytest.warns(fastsde.FallbackWarning, match="hook"):
+    with pytest.warns(fastsde.FallbackWarning, match="append at test_models.py"):
         assert_matches(sde(coeffs, times, seed=1), expected)
     assert len(seen) >= len(times) - 1
 

@@ -30,7 +30,7 @@ each_method = pytest.mark.parametrize(("method", "sde_type", "noise_type", "opti
 
 class Unfusable(Neural):
     def f(self, t, y):
-        return super().f(t, y) + 0 * float(t)
+        return super().f(t, y) + 0 * y.mean(0)
 
 
 @each_method
@@ -42,8 +42,7 @@ def test_matches_torchsde(kind, logqp, method, sde_type, noise_type, options):
     warned = assert_equals_torchsde(
         sde, initial_state(5, 3), channels, method=method, options=options, logqp=logqp, extra=True
     )
-    # The pseudo-inverse of a matrix that depends on the state is not fused.
-    assert bool(warned) == (kind is Unfusable or (logqp and noise_type == "general"))
+    assert bool(warned) == (kind is Unfusable)
 
 
 @pytest.mark.parametrize(

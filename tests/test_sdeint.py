@@ -199,12 +199,11 @@ def test_the_fallback_warning_is_given_once_and_a_named_backend_raises():
         fastsde.sdeint(sde, y0, [0, 1], dt=0.5, backend="cpu")
 
 
-def test_adaptive_steps_and_log_ode_go_to_torchsde():
-    (warning,) = assert_equals_torchsde(decay(), method="srk", adaptive=True, rtol=1e-2, atol=1e-2)
-    assert "torchsde" in str(warning.message)
+def test_log_ode_goes_to_torchsde():
     sde, y0 = Neural("general", "stratonovich"), initial_state(5, 3)
     bm = torchsde.BrownianInterval(0.0, 1.0, (5, 2), y0.dtype, levy_area_approximation="foster")
-    assert assert_equals_torchsde(sde, y0, method="log_ode", bm=bm)
+    (warning,) = assert_equals_torchsde(sde, y0, method="log_ode", bm=bm)
+    assert "torchsde" in str(warning.message)
 
 
 def test_a_sliver_of_a_step_does_not_overflow_torchsdes_stack():
@@ -224,10 +223,12 @@ def test_explain():
         part in str(report)
         for part in ("8 steps", "(8, 1, 6): for each step", "spline data", "tanh(")
     )
-    report = fastsde.explain(Custom(lambda s, t, y: y * float(t)), initial_state(), times)
+    report = fastsde.explain(unfusable(), initial_state(), times)
     assert (report.fused, report.backend) == (False, "torch")
-    assert "Keep t a tensor" in str(report)
-    assert fastsde.explain(sde, y0, times, adaptive=True).backend == "torchsde"
+    assert "Treat each row of the batch alone" in str(report)
+    assert fastsde.explain(sde, y0, times, adaptive=True).backend == "cpu"
+    sde = Neural("general", "stratonovich")
+    assert fastsde.explain(sde, initial_state(2, 3), times, method="log_ode").backend == "torchsde"
 
 
 def test_explain_shows_the_triton_source():
@@ -258,7 +259,8 @@ def test_patch_fuses_torchcde(adjoint, monkeypatch):
         )
         assert_matches(solve(), expected)
         # What is handed back to torchsde must not come round again.
-        fastsde.sdeint(decay(), z0, [0, 1], dt=0.5, adaptive=True, rtol=1, atol=1, backend="torch")
+        sde = Neural("general", "stratonovich", SIZE)
+        fastsde.sdeint(sde, z0, [0, 1], dt=0.5, method="log_ode", backend="torch")
     assert torchsde.sdeint is original
 
 

@@ -11,8 +11,10 @@ from torch.utils.checkpoint import checkpoint
 import fastsde
 from fastsde import GSDE, LSDE, NeuralSDE
 from fastsde.backends import operators
-from fastsde.solver import fused
-from fastsde.solver.sdeint import Call
+from fastsde.cache import CACHE
+from fastsde.solver.record import Recorded
+from fastsde.solver.run import Fused
+from fastsde.solver.sdeint import Arguments, check
 from tests.sdes import Custom, initial_state
 from tests.support import assert_matches, assert_same_solve, model_with_path, values_and_gradients
 
@@ -34,13 +36,13 @@ def _fresh_compiler():
 
 def test_opcheck(memory):
     sde, y0, _, times = model_with_path(GSDE)
-    problem = Call.bind(sde, y0, times, method="euler", dt=0.2).problem()
-    (stretch,) = fused.Tracing(problem).stretches
-    arrays = [array.detach().requires_grad_(array.requires_grad) for array in stretch.arrays]
-    request = operators.make_request("cpu", stretch.program, [y0], arrays, stretch.grid.steps)
-    arguments = operators.arguments(
-        request, [y0], arrays, stretch.grid.schedule(torch.tensor([1]), y0.dtype)
-    )
+    problem = check(Arguments(sde, y0, times, method="euler", dt=0.2))
+    fused = Fused(Recorded(problem), "cpu")
+    ((step, record, grid),) = fused.pieces(problem.grid, True)
+    arrays = [a.detach().requires_grad_(a.requires_grad) for a in fused.arrays(step, record, grid)]
+    request = operators.make_request("cpu", step.program, [y0], arrays, grid.steps)
+    schedule = grid.schedule(torch.tensor([1]), y0.dtype)
+    arguments = operators.arguments(request, [y0], arrays, schedule)
     torch.library.opcheck(torch.ops.fastsde.solve.default, arguments)
 
     with torch.no_grad():
@@ -143,7 +145,7 @@ def test_inference_mode(sde_and_y0, method, backend):
     options = {**SOLVE, "method": method, "seed": 1}
     expected = fastsde.sdeint(sde, y0, **options)
     if backend == "torch":
-        next(sde.children()).register_forward_hook(lambda *args: None)
+        next(sde.children()).register_forward_hook(lambda *args, seen=[]: seen.append(1))
     with torch.inference_mode():
         assert_matches(fastsde.sdeint(sde, y0.clone(), backend=backend, **options), expected)
 
@@ -152,7 +154,7 @@ def test_inference_mode(sde_and_y0, method, backend):
 def test_activation_checkpointing_draws_the_same_noise(sde_and_y0, reentrant, memory):
     sde, y0 = sde_and_y0
     # As for an SDE that is new to this process, which capture probes more often.
-    fastsde.capture._verdict.cache_clear()
+    CACHE.clear()
     results = []
     for wrap in (lambda f, y: checkpoint(f, y, use_reentrant=reentrant), lambda f, y: f(y)):
         torch.manual_seed(1)

@@ -14,14 +14,13 @@ import torch
 
 import fastsde
 from bench.workloads import WORKLOADS
-from fastsde.backends import first_use, trials
+from fastsde.backends import first_use, operators, trials
 from fastsde.backends.segments import SegmentedBackend
 from fastsde.kernels import build
 from fastsde.kernels.generator import Precision
 from fastsde.program.operations import POINTWISE
 from fastsde.program.plan import make_plan
 from fastsde.program.symbols import linear
-from fastsde.solver import launch
 from tests import test_parity_operations as parity
 from tests.support import model_with_path, run_program
 
@@ -64,7 +63,7 @@ def traced(solve):
     """The step program that `solve` runs, and the arrays that need a gradient."""
     found = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "choose", lambda *arguments: found.append(arguments))
+        patch.setattr(operators, "choose", lambda *arguments: found.append(arguments))
         solve()
     ((_, program, _, arrays, *_),) = found
     return program, tuple(position for position, array in enumerate(arrays) if array.requires_grad)

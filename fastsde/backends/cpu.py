@@ -14,6 +14,7 @@ import fastsde._cpu as _cpu
 from fastsde.backends import cpu_tiles
 from fastsde.backends.encoding import encode
 from fastsde.backends.interface import Job, JumpStep, Layout
+from fastsde.cache import cached
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
 from fastsde.program.plan import Plan, padded_width
@@ -98,7 +99,7 @@ def _was_forked() -> bool:
     return bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(lambda code, program, *_: program.size)
 def _code(program: Program, tape_widths: tuple[int, ...], alignment: int) -> Any:
     """`program`, encoded with each value on the tape moved to a multiple of `alignment`."""
     moved, old, new = {}, 0, 0
@@ -106,7 +107,7 @@ def _code(program: Program, tape_widths: tuple[int, ...], alignment: int) -> Any
         moved[old,] = (new,)
         old, new = old + width, new + padded_width([width], alignment)
     nodes = tuple(
-        node._replace(detail=moved[node.detail]) if node.op in ("save", "restore") else node
+        node._replace(detail=moved[(node.integers[0],)]) if node.op in ("save", "restore") else node
         for node in program.nodes
     )
     return _cpu.Code(*encode(Program(nodes, program.next_states), _cpu.opcodes, alignment))

@@ -1,9 +1,9 @@
 """Chooses how the CPU engine cuts a batch into tiles. csrc/cpu/tile.h describes the two kinds."""
 
-import functools
 from typing import NamedTuple
 
 from fastsde.backends.interface import Layout
+from fastsde.cache import cached
 from fastsde.program.graph import Node, Program
 from fastsde.program.plan import Plan
 
@@ -42,7 +42,7 @@ def rows_of_tile(layout: Layout, batch: int) -> int:
     return max(_divide_up(batch, tiles), _FEWEST_ROWS)
 
 
-@functools.lru_cache(maxsize=256)
+@cached(lambda costs, plan, lanes: plan.forward.size)
 def _costs(plan: Plan, lanes: int) -> _Costs:
     each = [_cost(node, program, lanes) for program in plan.programs for node in program.nodes]
     return _Costs(*map(sum, zip(*each, strict=True)))
@@ -57,7 +57,7 @@ def _cost(node: Node, program: Program, lanes: int) -> _Costs:
     if node.op == "matmul":
         return _Costs(widths[0] * vectors, widths[0] * width)
     if node.op == "regroup":
-        terms = sum(map(len, node.detail))
+        terms = sum(map(len, node.sources))
         return _Costs(2 * terms + vectors, terms + 2 * width)
     if node.op in ("normal", "uniform"):
         return _Costs(_DRAW * vectors, _DRAW * 4 * _divide_up(width, 4))

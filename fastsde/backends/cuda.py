@@ -13,6 +13,7 @@ from fastsde.backends.cuda_blocks import Block, Card, choose_block, rows_to_fill
 from fastsde.backends.cuda_lowering import ARRAY, PACK_BYTES, Slot, round_up
 from fastsde.backends.interface import JumpStep, Layout, step_and_row_strides
 from fastsde.backends.segments import Launch, SegmentedBackend
+from fastsde.cache import cached
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
 from fastsde.program.plan import Plan
@@ -40,8 +41,8 @@ class CudaBackend(SegmentedBackend):
                 f"the cuda backend cannot run on cuda:{index} ({error}). It needs a driver as new "
                 "as the nvcc that built it, and a build for this card: see CUDAARCHS in docs/gpu.md"
             ) from error
-        self._check = functools.lru_cache(maxsize=512)(self._check_fits)
-        self._kernel = functools.lru_cache(maxsize=1024)(self._make_kernel)
+        self._check = cached(lambda _, plan, itemsize: plan.forward.size)(self._check_fits)
+        self._kernel = cached(lambda kernel, program, *_: program.size)(self._make_kernel)
 
     @contextlib.contextmanager
     def current_stream(self) -> Iterator[int]:

@@ -1,9 +1,9 @@
 """How a program and a batch are laid out over a card's blocks, threads and shared memory."""
 
-import functools
 from typing import NamedTuple
 
 from fastsde.backends.cuda_lowering import SOURCES, Lowered, lower
+from fastsde.cache import cached
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
 
@@ -46,7 +46,7 @@ def rows_to_fill(card: Card, batch: int) -> int:
     return 1 << ((batch - 1) // card.multiprocessors).bit_length()
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(lambda block, program, *_: program.size)
 def choose_block(
     program: Program, itemsize: int, checkpoints: bool, card: Card, rows: int
 ) -> Block:

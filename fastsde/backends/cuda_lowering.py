@@ -1,11 +1,11 @@
 """Encoded programs as the commands of csrc/cuda/task.h, with their barriers worked out."""
 
-import functools
 import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fastsde.backends.encoding import NOWHERE, ON_TAPE, Code, encode
+from fastsde.cache import cached
 from fastsde.program.graph import Node, Program
 from fastsde.program.operations import POINTWISE, STRUCTURAL
 
@@ -85,7 +85,7 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(lambda lowered, program, *_: program.size)
 def lower(program: Program, itemsize: int, fed: bool, checkpoints: bool) -> Lowered:
     """If `fed`, feeders run the sources a step ahead, which takes more shared memory."""
     workers, feeders, inbox_columns = _split(program, fed)

@@ -65,7 +65,7 @@ def _tape_places(program: Program) -> tuple[dict[int, int], set[int]]:
     places, implied = {}, set()
     for position, node in enumerate(program.nodes):
         if node.op == "restore" or (node.op == "save" and node.args[0] >= len(program.next_states)):
-            places[node.args[0] if node.args else position] = ON_TAPE + node.detail[0]
+            places[node.args[0] if node.args else position] = ON_TAPE + node.integers[0]
             implied.add(position)
     return places, implied
 
@@ -108,22 +108,22 @@ def _read_across_columns(node: Node) -> tuple[int, ...]:
 
 def _argument_slots(node: Node) -> list[int]:
     args = list(node.args)
-    if node.op == "matmul" and not node.detail[1]:
+    if node.op == "matmul" and not node.integers[1]:
         args.insert(1, NOWHERE)
     return (args + [NOWHERE] * 3)[:3]
 
 
 def _detail(node: Node) -> list[int]:
     if node.op == "constant":
-        return list(struct.unpack("2i", struct.pack("d", float(node.detail[0]))))
+        return list(struct.unpack("2i", struct.pack("d", node.number)))
     if node.op == "regroup":
         starts = [0]
-        for group in node.detail:
+        for group in node.sources:
             starts.append(starts[-1] + len(group))
-        return starts + [source for group in node.detail for source in group]
+        return starts + [source for group in node.sources for source in group]
     if node.op == "matmul":
-        return [int(node.detail[0]), node.detail[2]]
-    return [int(item) for item in node.detail]
+        return [int(node.integers[0]), node.integers[2]]
+    return [int(item) for item in node.integers]
 
 
 def _copy_swapped_states(program: Program) -> Program:
@@ -142,7 +142,7 @@ def _fuse(program: Program) -> Program:
     A matmul's detail becomes (transposed, has an addend, epilogue).
     """
     nodes = [
-        n._replace(detail=(*n.detail, False, NO_EPILOGUE)) if n.op == "matmul" else n
+        n._replace(detail=(*n.integers, False, NO_EPILOGUE)) if n.op == "matmul" else n
         for n in program.nodes
     ]
     uses = collections.Counter(
@@ -165,7 +165,7 @@ def _fuse(program: Program) -> Program:
 
 
 def _extend_product(product: Node, op: str, slot: int, others: tuple[int, ...]) -> Node | None:
-    transposed, has_addend, epilogue = product.detail
+    transposed, has_addend, epilogue = product.integers
     if epilogue != NO_EPILOGUE:
         return None
     if op == "add" and not has_addend:

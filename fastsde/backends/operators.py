@@ -1,10 +1,10 @@
 """The fused solve and its backward pass, as `torch.library` operators.
 
 An operator's arguments must be plain data, so the program travels as JSON. That also makes
-compiled graphs that are cached on disk independent of the process that made them.
+compiled graphs that are cached on disk independent of the process that made them. An eager solve
+that nothing traces skips the dispatcher, which costs as much as a small kernel.
 """
 
-import functools
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastsde.backends import reference, registry, tape_memory
+from fastsde.backends import reference, registry, rereading, tape_memory
 from fastsde.backends.interface import Job, Layout, Schedule
+from fastsde.cache import cached
 from fastsde.precision import without_autocast
 from fastsde.program.graph import Node, Program
 from fastsde.program.plan import Plan, make_plan
@@ -64,46 +65,108 @@ def make_request(
     return Request(backend, program, wanted, False, layout)
 
 
+def choose(
+    backend: str,
+    program: Program,
+    states: Sequence[Tensor],
+    arrays: Sequence[Tensor],
+    steps: int,
+    warn: registry.Warn,
+) -> Request | None:
+    """`backend` may be "auto". None stands for the `torch` backend."""
+    return registry.first_available(
+        backend,
+        states[0].device,
+        lambda name: make_request(name, program, states, arrays, steps),
+        warn,
+    )
+
+
+def run(
+    backend: str,
+    program: Program,
+    states: Sequence[Tensor],
+    arrays: Sequence[Tensor],
+    schedule: Schedule,
+    warn: registry.Warn,
+) -> tuple[Tensor, list[Tensor]]:
+    """The trajectory of the first state, and the final value of each."""
+    request = choose(backend, program, states, arrays, schedule.steps, warn)
+    if request is None:
+        return reference.solve(program, states, arrays, schedule)
+    return solve(request, states, arrays, schedule)
+
+
 def arguments(
     request: Request, states: Sequence[Tensor], arrays: Sequence[Tensor], schedule: Schedule
 ) -> tuple[Any, ...]:
     """The arguments of torch.ops.fastsde.solve."""
-    segment = schedule.steps if request.keep_tape else math.isqrt(int(schedule.steps) - 1) + 1
-    return (_encode(request), list(states), list(arrays), *schedule, segment)
+    return (_encode(request), list(states), list(arrays), *schedule, _segment(request, schedule))
 
 
 def solve(
     request: Request, states: Sequence[Tensor], arrays: Sequence[Tensor], schedule: Schedule
 ) -> tuple[Tensor, list[Tensor]]:
-    trajectory, _, *finals = _with_autograd(*arguments(request, states, arrays, schedule))
+    segment, arrays = _segment(request, schedule), list(map(with_unit_stride, arrays))
+    is_direct = _is_untraced(states[0])
+    if is_direct and request.wanted is None:
+        trajectory, _, *finals = _forward(request, request.plan, states, arrays, schedule, segment)
+    else:
+        trajectory, _, *finals = _Solve.apply(
+            (request, is_direct, len(states), schedule.first_step, segment),
+            *schedule[:3],
+            *states,
+            *arrays,
+        )
     return trajectory, finals
 
 
-_encode = functools.lru_cache(maxsize=512)(json.dumps)
+def _segment(request: Request, schedule: Schedule) -> int:
+    return schedule.steps if request.keep_tape else math.isqrt(int(schedule.steps) - 1) + 1
 
 
-@functools.lru_cache(maxsize=512)
-def _decode(text: str) -> tuple[Request, Plan]:
+def _is_untraced(tensor: Tensor) -> bool:
+    has_mode = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not (
+        has_mode or torch.compiler.is_compiling()
+    )
+
+
+@cached(lambda text, request: len(text))
+def _encode(request: Request) -> str:
+    return json.dumps(request)
+
+
+@cached(lambda request, text: request.program.size)
+def _decode(text: str) -> Request:
     def frozen(item: Any) -> Any:
         return tuple(map(frozen, item)) if isinstance(item, list) else item
 
     backend, (nodes, next_states), wanted, keep_tape, layout = frozen(json.loads(text))
     program = Program(tuple(Node(*node) for node in nodes), next_states)
-    request = Request(backend, program, wanted, keep_tape, Layout(*layout))
-    return request, request.plan
+    return Request(backend, program, wanted, keep_tape, Layout(*layout))
+
+
+def _as_operator(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    def implementation(
+        text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
+    ) -> list[Tensor]:
+        request = _decode(text)
+        return function(request, request.plan, states, arrays, Schedule(*rest[:4]), *rest[4:])
+
+    return implementation
 
 
 def _allocate(
-    text: str,
-    states: list[Tensor],
-    arrays: list[Tensor],
-    *rest: Any,
+    request: Request,
+    plan: Plan,
+    states: Sequence[Tensor],
+    arrays: Sequence[Tensor],
+    schedule: Schedule,
+    segment: int,
     new_tape: Callable[[Tensor, Any], Tensor] = Tensor.new_empty,
 ) -> list[Tensor]:
-    request, plan = _decode(text)
-    schedule, segment = Schedule(*rest[:4]), rest[4]
-    y0 = states[0]
-    shape = request.layout.memory_shape
+    y0, shape = states[0], request.layout.memory_shape
     if plan.backward is None:
         memory = y0.new_empty(0)
     elif plan.keeps_tape:
@@ -116,11 +179,9 @@ def _allocate(
 
 
 def _allocate_gradients(
-    text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
+    request: Request, plan: Plan, states: Sequence[Tensor], arrays: Sequence[Tensor], *rest: Any
 ) -> list[Tensor]:
-    zeros = (
-        arrays[array].new_zeros(arrays[array].shape) for array in _decode(text)[0].wanted or ()
-    )
+    zeros = [arrays[array].new_zeros(arrays[array].shape) for array in request.wanted or ()]
     return [*map(_contiguous_copy, states), *zeros]
 
 
@@ -128,53 +189,89 @@ def _contiguous_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _job(text: str, arrays: list[Tensor], rest: Sequence[Any], memory: Tensor) -> Job:
-    request, plan = _decode(text)
-    starts, weights, seed, first_step, segment = rest[:5]
+def _job(
+    request: Request,
+    plan: Plan,
+    arrays: Sequence[Tensor],
+    schedule: Schedule,
+    segment: int,
+    memory: Tensor,
+) -> Job:
+    starts, weights, seed, first_step = schedule
     schedule = Schedule(starts.contiguous(), weights.contiguous(), seed, first_step)
     return Job(plan, request.layout, list(map(with_unit_stride, arrays)), schedule, segment, memory)
 
 
-def _forward(text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any) -> list[Tensor]:
-    results = _allocate(text, states, arrays, *rest, new_tape=tape_memory.empty_like)
+def _forward(
+    request: Request,
+    plan: Plan,
+    states: Sequence[Tensor],
+    arrays: Sequence[Tensor],
+    schedule: Schedule,
+    segment: int,
+) -> list[Tensor]:
+    results = _allocate(request, plan, states, arrays, schedule, segment, tape_memory.empty_like)
     trajectory, memory, *finals = results
     trajectory[0] = states[0]
     if trajectory.numel():
-        backend = registry.load(_decode(text)[0].backend, trajectory.device)
-        backend.forward(_job(text, arrays, rest, memory), finals, trajectory)
+        backend = registry.load(request.backend, trajectory.device)
+        backend.forward(_job(request, plan, arrays, schedule, segment, memory), finals, trajectory)
     return results
 
 
-def _backward(text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any) -> list[Tensor]:
-    request, _ = _decode(text)
-    trajectory, memory = with_unit_stride(rest[-2]), rest[-1]
-    results = _allocate_gradients(text, states, arrays)
+def _backward(
+    request: Request,
+    plan: Plan,
+    states: Sequence[Tensor],
+    arrays: Sequence[Tensor],
+    schedule: Schedule,
+    segment: int,
+    trajectory: Tensor,
+    memory: Tensor,
+) -> list[Tensor]:
+    trajectory = with_unit_stride(trajectory)
+    results = _allocate_gradients(request, plan, states, arrays)
     if trajectory.numel():
         gradients = dict(zip(request.wanted or (), results[len(states) :], strict=True))
-        backend = registry.load(request.backend, trajectory.device)
-        backend.backward(
-            _job(text, arrays, rest, memory), results[: len(states)], trajectory, gradients
+        job = _job(request, plan, arrays, schedule, segment, memory)
+        registry.load(request.backend, trajectory.device).backward(
+            job, results[: len(states)], trajectory, gradients
         )
-        results[0] += trajectory[0]
+        results[0].add_(trajectory[0])
     return results
 
 
 def _with_autograd(
-    text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
+    request: Request,
+    plan: Plan,
+    states: list[Tensor],
+    arrays: list[Tensor],
+    schedule: Schedule,
+    segment: int,
 ) -> list[Tensor]:
-    return list(_Solve.apply(text, len(states), *rest, *states, *arrays))
+    facts = (request, False, len(states), schedule.first_step, segment)
+    return list(_Solve.apply(facts, *schedule[:3], *states, *arrays))
 
 
 class _Solve(torch.autograd.Function):
     """By hand, since register_autograd's flattening of lists costs as much as a small solve."""
 
     @staticmethod
-    def forward(ctx: Any, text: str, count: int, *inputs: Any) -> tuple[Tensor, ...]:
-        rest, tensors = inputs[:5], inputs[5:]
-        with torch._C._AutoDispatchBelowAutograd():
-            outputs = torch.ops.fastsde.solve.default(text, tensors[:count], tensors[count:], *rest)
-        ctx.text, ctx.count, ctx.numbers, ctx.shape = text, count, rest[3:], outputs[0].shape
-        ctx.save_for_backward(outputs[1], *rest[:3], *tensors)
+    def forward(ctx: Any, facts: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        request, is_direct, count, first_step, segment = ctx.facts = facts
+        states, arrays = tensors[3 : 3 + count], tensors[3 + count :]
+        schedule, plan = Schedule(tensors[0], tensors[1], tensors[2], first_step), request.plan
+        ctx.plan = plan
+        ctx.guards, saved = rereading.guard(plan, arrays) if is_direct else ([], [])
+        if is_direct:
+            outputs = _forward(request, plan, states, arrays, schedule, segment)
+        else:
+            with torch._C._AutoDispatchBelowAutograd():
+                outputs = torch.ops.fastsde.solve.default(
+                    _encode(request), states, arrays, *schedule, segment
+                )
+        ctx.shape = outputs[0].shape
+        ctx.save_for_backward(outputs[1], *tensors, *saved)
         ctx.mark_non_differentiable(outputs[1])
         # Otherwise autograd would fill a cotangent the size of the tape with zeros.
         ctx.set_materialize_grads(False)
@@ -182,32 +279,50 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        request, plan = _decode(ctx.text)
+        request, is_direct, count, first_step, segment = ctx.facts
         if request.wanted is None:
             raise RuntimeError("This solve was planned without a backward pass.")
         memory, starts, weights, seed, *inputs = ctx.saved_tensors
-        first_step, segment = ctx.numbers
         schedule = Schedule(starts, weights, seed, first_step)
-        states, arrays = inputs[: ctx.count], inputs[ctx.count :]
+        end = len(inputs) - len(ctx.guards)
+        states, arrays = inputs[:count], inputs[count:end]
         trajectory = states[0].new_zeros(ctx.shape) if cotangents[0] is None else cotangents[0]
         finals = [
             torch.zeros_like(s) if c is None else c
             for s, c in zip(states, cotangents[2:], strict=True)
         ]
-
+        as_they_were = rereading.as_they_were(arrays, ctx.guards, inputs[end:])
+        results: Sequence[Tensor | None]
         with without_autocast(trajectory):
             if torch.is_grad_enabled():
+                # The earlier values, with the history of the arrays themselves.
+                arrays = [
+                    a if a is b else b + (a - a.detach()).nan_to_num(0) if a.requires_grad else b
+                    for a, b in zip(arrays, as_they_were, strict=True)
+                ]
                 results = _differentiable_gradients(
                     request, states, arrays, schedule, [trajectory, *finals]
                 )
+            elif is_direct and _is_untraced(trajectory) and not _is_batched(trajectory):
+                results = _backward(
+                    request, ctx.plan, finals, as_they_were, schedule, segment, trajectory, memory
+                )
             else:
                 results = torch.ops.fastsde.solve_backward.default(
-                    ctx.text, finals, arrays, *schedule, segment, trajectory, memory
+                    _encode(request), finals, as_they_were, *schedule, segment, trajectory, memory
                 )
-        found = zip(request.wanted, results[ctx.count :], strict=True)
+        found = zip(request.wanted, results[count:], strict=True)
         # None, not zeros, as from autograd: an optimiser's weight decay tells them apart.
-        by_array = {array: gradient for array, gradient in found if array in plan.reached}
-        return (*[None] * 7, *results[: ctx.count], *map(by_array.get, range(len(arrays))))
+        by_array = {array: gradient for array, gradient in found if array in ctx.plan.reached}
+        return (*[None] * 4, *results[:count], *map(by_array.get, range(len(arrays))))
+
+
+def _is_batched(tensor: Tensor) -> bool:
+    """As under jacobian(vectorize=True), where the dispatcher gives a clear error."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
 
 
 def _differentiable_gradients(
@@ -230,8 +345,8 @@ def _differentiable_gradients(
     return list(torch.autograd.grad(outputs, inputs, seeds, create_graph=True, allow_unused=True))
 
 
-_library.impl("solve", _forward, "CompositeExplicitAutograd")
-_library.impl("solve_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("fastsde::solve", _allocate)
-torch.library.register_fake("fastsde::solve_backward", _allocate_gradients)
-_library.impl("solve", _with_autograd, "Autograd")
+_library.impl("solve", _as_operator(_forward), "CompositeExplicitAutograd")
+_library.impl("solve_backward", _as_operator(_backward), "CompositeExplicitAutograd")
+torch.library.register_fake("fastsde::solve", _as_operator(_allocate))
+torch.library.register_fake("fastsde::solve_backward", _as_operator(_allocate_gradients))
+_library.impl("solve", _as_operator(_with_autograd), "Autograd")

@@ -16,7 +16,7 @@ from fastsde.program.graph import Node, Program
 # Noise is drawn for many steps at once: Philox takes a hundred operations whatever their size.
 _NUMBERS_PER_DRAW = 1 << 18
 
-Step = Callable[[int, tuple[Tensor, ...]], Sequence[Tensor]]
+Advance = Callable[[int, tuple[Tensor, ...]], Sequence[Tensor]]
 
 
 def solve(
@@ -36,7 +36,7 @@ def solve(
 
 
 def run_steps(
-    advance: Step, states: Sequence[Tensor], schedule: Schedule
+    advance: Advance, states: Sequence[Tensor], schedule: Schedule
 ) -> tuple[Tensor, list[Tensor]]:
     """The loop around any step function, with outputs interpolated as the schedule says."""
     starts = schedule.output_starts.tolist()
@@ -71,7 +71,7 @@ def _interpret(
     """(step, *arguments) -> the node's value."""
     inputs = [arrays[array] for array in node.arrays]
     if node.op == "constant":
-        constant = like.new_full((node.width,), float(node.detail[0]))
+        constant = like.new_full((node.width,), node.number)
         return lambda step: constant
     if node.op == "load":
         if node.detail[0]:
@@ -89,7 +89,13 @@ def _interpret(
         def draw(steps: range) -> Tensor:
             counters = range(steps.start + schedule.first_step, steps.stop + schedule.first_step)
             return philox.draw(
-                node.op, schedule.seed, node.detail[0], counters, len(like), node.width, like.dtype
+                node.op,
+                schedule.seed,
+                node.integers[0],
+                counters,
+                len(like),
+                node.width,
+                like.dtype,
             )
 
         return in_batches(draw, schedule.steps, len(like) * node.width)
@@ -97,6 +103,6 @@ def _interpret(
         weight = inputs[0] if node.detail[0] else inputs[0].T
         return lambda step, x: x @ weight
     if node.op == "regroup":
-        return lambda step, x: operations.regroup(x, node.detail)
+        return lambda step, x: operations.regroup(x, node.sources)
     function = operations.POINTWISE[node.op].reference
     return lambda step, *args: function(*args)

@@ -5,13 +5,13 @@ tape, and PyTorch reduces a whole segment of them at once: no atomics, and no ac
 """
 
 import abc
-import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastsde.backends.interface import Job, Layout, Schedule
+from fastsde.cache import cached
 from fastsde.program.graph import Node, Program, prune
 from fastsde.program.plan import Plan
 
@@ -133,7 +133,7 @@ class SegmentedBackend(abc.ABC):
                 _add_gradient(node, values, slice(start, stop), job.arrays, gradients)
 
 
-@functools.lru_cache(maxsize=512)
+@cached(lambda deferred, program: program.size)
 def _defer_sums(program: Program) -> _Deferred:
     """Turns each `*_gradient` node into saves of its arguments."""
     nodes: list[Node] = []
@@ -146,7 +146,7 @@ def _defer_sums(program: Program) -> _Deferred:
             moved[position] = len(nodes)
             nodes.append(node._replace(args=tuple(moved[arg] for arg in node.args)))
             if node.op == "restore":
-                places[position] = _Columns(True, node.detail[0], node.width)
+                places[position] = _Columns(True, node.integers[0], node.width)
             continue
         for arg in node.args:
             if arg not in places:

@@ -1,136 +1,324 @@
 """Turns a user's f and g into functions of symbols, by watching them run.
 
-They are recorded afresh at every solve, so there is nothing to go stale: new weights, contexts
-and splines are simply seen. Whatever cannot be shown to be safe raises NotFusableError.
+They are recorded afresh at every solve, so nothing goes stale, and all that follows from a
+recording's structure is cached. The recorded call is the one with which torchsde checks shapes.
+Any other call is a probe, which leaves no trace. What cannot be shown to be safe is refused.
 """
 
+import collections
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastsde.capture.columns import MAX_WIDTH
-from fastsde.capture.lowering import RULES, Lowering
-from fastsde.capture.recorder import Recorder
-from fastsde.capture.timeline import BranchChanges, Timeline
-from fastsde.capture.trace import Location, Trace, first_difference
-from fastsde.capture.watch import Watch
+from fastsde.cache import CACHE
+from fastsde.capture import following
+from fastsde.capture.effects import Count, Effect
+from fastsde.capture.lowering import Lowering
+from fastsde.capture.recorder import Entry, Recorder, memory_of
+from fastsde.capture.recording import Recording, record
+from fastsde.capture.signature import Signature, is_zero, reads_what_varies, sign
+from fastsde.capture.trace import Parser, Trace, Variation
 from fastsde.errors import NotFusableError
+from fastsde.program.prologue import Sizes
 from fastsde.program.symbols import Symbol
 
-__all__ = ["MAX_WIDTH", "BranchChanges", "Capture"]
-
-# (function's name, its result, y) -> the number of noise channels, if the result shows it.
-Check = Callable[[str, Any, Tensor], int | None]
+_BYTES_PER_CALL = 3000
+_MAX_BRANCHES_KEPT = 8
 
 
-@functools.lru_cache(maxsize=256)
-def _verdict(fingerprint: str) -> list[bool]:
-    return []
+class Stage:
+    """One of a step's calls to a function, over a stretch of time."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        zeros = tuple([type(n) is not Tensor and n == 0 for n in recording.numbers])
+        variation = Variation(
+            zeros, recording.handed_on, recording.varying_tensors, recording.varying_numbers
+        )
+        key = (recording.structure, variation)
+        if (trace := CACHE.get(key)) is None:
+            trace = Parser(*key).parse()
+            trace.signature = sign(trace)
+            CACHE.put(key, trace, _BYTES_PER_CALL * len(recording.structure.calls))
+        self.trace: Trace = trace
+        self.signature: Signature = trace.signature
+
+    def obstacles(self) -> list[NotFusableError]:
+        monitor = self.recording.monitor
+        located = [self.recording.refusal(*obstacle) for obstacle in self.trace.obstacles]
+        return [*(effect.refusal() for effect in monitor.effects), *monitor.obstacles, *located]
+
+    @functools.cached_property
+    def inputs(self) -> list[Any]:
+        """The tensors and numbers that the compiled step takes."""
+        return [following.data_of(self.recording, value) for value in self.signature.inputs]
+
+    @functools.cached_property
+    def structure(self) -> tuple[Any, ...]:
+        """All that decides how it is lowered."""
+        signature, tensors = self.signature, self.recording.tensors
+        indices = [repr(tensors[value.index].tolist()) for value in signature.settled]
+        zeros = [is_zero(value, tensors[value.index]) for value in self.trace.results]
+        return (signature.key, *indices, *zeros)
+
+    def lowering(
+        self, inputs: Sequence[Any], times: Tensor, symbols: Sequence[Symbol], sizes: Sizes
+    ) -> Lowering:
+        given = dict(zip(self.signature.inputs, inputs, strict=True))
+        return Lowering(self.trace, given, times, symbols, sizes, self.recording.refusal)
 
 
 class Capture:
-    def __init__(
-        self,
-        functions: Mapping[str, Callable[..., Any]],
-        y0: Tensor,
-        check: Check,
-        differentiated: bool,
-    ) -> None:
-        """`differentiated`: the scheme differentiates g, so autograd matters even in inference."""
-        self._differentiated = differentiated
-        self._functions = functions
-        self._y0 = y0.detach()
-        self._check = check
-        self._watch = Watch()
-        # One trace for each way through a function's branches on t.
-        self._traces: dict[str, list[Trace]] = {name: [] for name in functions}
-        self._confirmed: set[int] = set()
+    """The recordings of one solve. With `is_probe`, even the first calls leave no trace."""
+
+    def __init__(self, differentiates_g: bool = False, is_probe: bool = False) -> None:
+        self._differentiates_g, self._is_probe = differentiates_g, is_probe
+        # By name: the first call, and the function with its arguments.
+        self.first: dict[str, Stage] = {}
+        self._calls: dict[str, tuple[Callable[..., Any], tuple[Tensor, ...]]] = {}
+        # By name: a recording for each way through its branches on t that has been seen.
+        self._branches: dict[str, collections.deque[Stage]] = {}
+        self._grad_enabled = torch.is_grad_enabled()
+        # Whether a number that Python made from t has been turned into a table.
+        self.has_tabulated = False
+
+    def call(
+        self, name: str, function: Callable[..., Any], t: Tensor, y: Tensor, *noise: Tensor
+    ) -> Any:
+        """function(t, y, *noise), recorded."""
+        self._calls[name] = (function, (t, y, *noise))
+        if self._is_probe:
+            recording = self._probe(name, t)
+        else:
+            # As in torchsde it shares y0's memory, but f may hold y0 too, and this must be another.
+            alias = y.view_as(y) if self._grad_enabled else y.detach()
+            recording = self._record(name, [t, alias, *noise], Recorder(probe=False))
+        self.first[name] = Stage(recording)
+        if recording.result is None and recording.monitor.effects:
+            raise recording.monitor.effects[0].refusal()
+        return recording.result
+
+    def _record(self, name: str, inputs: list[Tensor], recorder: Recorder) -> Recording:
+        is_differentiated = self._differentiates_g and name == "g"
+        try:
+            with torch.set_grad_enabled(self._grad_enabled or is_differentiated):
+                return record(self._calls[name][0], inputs, recorder)
+        except Exception as error:
+            raise NotFusableError(f"{name} raised {error!r} while it was recorded") from error
+
+    def _probe(
+        self, name: str, t: Tensor, script: Iterator[Entry] | None = None, y: Tensor | None = None
+    ) -> Recording:
+        first_t, y0, *noise = self._calls[name][1]
+        y = y0 if y is None else y
+        with unseen_by_checkpoints():
+            needs_gradient = y.requires_grad and self._grad_enabled
+            y = y.detach().clone().requires_grad_(needs_gradient)
+            inputs = [
+                t.to(first_t, copy=True).reshape(first_t.shape),
+                y,
+                *(v.clone() for v in noise),
+            ]
+            return self._record(name, inputs, Recorder(True, script))
+
+    def result(self, name: str) -> Any:
+        """That of the first call, or None if it failed."""
+        return self.first[name].recording.result if name in self.first else None
 
     @property
-    def functions(self) -> dict[str, Callable[..., Any]]:
-        """The functions, taking a time for each step and symbols."""
-        return {name: functools.partial(self._on_symbols, name) for name in self._functions}
+    def effects(self) -> list[Effect]:
+        return [
+            effect for stage in self.first.values() for effect in stage.recording.monitor.effects
+        ]
 
-    def noise_channels(self, t: Tensor) -> int | None:
-        for name in ("f_and_g", "g"):
-            if name in self._functions:
-                self._traces[name].append(self._record(name, [t, self._y0]))
-                return self._traces[name][0].noise_channels
-        return None
+    @property
+    def given_tensors(self) -> list[Tensor]:
+        recordings = (stage.recording for stage in self.first.values())
+        return [each.tensors[slot] for each in recordings for slot in each.given]
 
-    def _on_symbols(self, name: str, times: Tensor, *symbols: Symbol) -> Any:
-        noise = [self._y0.new_ones(len(self._y0), symbol.width) for symbol in symbols[1:]]
-        for trace in self._traces[name]:
-            if (timeline := Timeline(trace, times)).holds_at_start():
-                break
-        else:
-            trace = self._record(name, [times[0], self._y0, *noise])
-            self._traces[name].append(trace)
-            if not (timeline := Timeline(trace, times)).holds_at_start():
-                raise NotFusableError(
-                    f"{self._describe(name)} branches on t in a way that does not repeat"
-                )
-        if id(trace) not in self._confirmed:
-            self._confirm(name, trace, times, noise)
-            self._confirmed.add(id(trace))
-        try:
-            results = Lowering(trace, timeline, symbols).results()
-        except RecursionError:
-            raise NotFusableError(
-                f"{self._describe(name)} is too long a chain of operations"
-            ) from None
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def _confirm(self, name: str, trace: Trace, times: Tensor, noise: list[Tensor]) -> None:
-        """Whatever reached the result unseen shows up as a difference, at another t and y.
-
-        That is settled for good if the same lines make the same calls again, on tensors that were
-        all there before the call: a tensor made out of sight is not, and a number alters the calls.
-        """
-        verdict = _verdict(trace.fingerprint()) if self._watch.saw(trace.given) else []
-        if verdict:
-            return
-        # Out of sight of activation checkpointing, whose second pass will find the verdict made.
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-            second = self._record(name, [times[-1], 0.75 * self._y0, *noise])
-        if difference := first_difference(trace, second):
-            raise NotFusableError(
-                f"{difference} in {self._describe(name)} takes a new tensor or number on each call",
-                "Make tensors with torch.tensor or outside the SDE, and keep TorchScript, NumPy "
-                "and hidden state out of it.",
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether calling the functions more or less often can make no difference."""
+        for stage in self.first.values():
+            monitor, trace = stage.recording.monitor, stage.trace
+            branches = any("hands" in o.problem for o in trace.obstacles) or any(
+                call.args[0].depends for call in trace.escapes
             )
-        if times.shape[0] > 1:
-            verdict.append(True)
+            if monitor.effects or monitor.counts or stage.recording.draws_dropout or branches:
+                return False
+        return bool(self.first)
 
-    def _record(self, name: str, inputs: list[Tensor]) -> Trace:
-        function = self._functions[name]
+    def obstacles(self, names: Sequence[str]) -> list[NotFusableError]:
+        """What the first calls show to stand in the way, if a step calls these functions."""
+        found = [obstacle for name in names for obstacle in self.first[name].obstacles()]
+        counts = [count for name in names for count in self.first[name].recording.monitor.counts]
+        stages = [self.first[name] for name in names]
+        return found + _counts_that_are_read(counts, stages) if counts else found
+
+    def stage(
+        self, name: str, times: Callable[[], Tensor], tabulates: bool
+    ) -> tuple[Stage, int | None]:
+        """The call at these times, and for how many of them it holds, if not for all.
+
+        With `tabulates`, what Python works out from t becomes tables. Without, it ends the stretch.
+        """
+        if name not in self._branches:
+            self._branches[name] = collections.deque([self._steady(name)], _MAX_BRANCHES_KEPT)
+            self._confirm(name, self._branches[name][0], times)
+        branches = self._branches[name]
+        if not (branches[0].signature.reads_time or branches[0].recording.handed_on):
+            return branches[0], None
+        at, self.has_tabulated = times(), True
+        stage, tables, length = self._branch_at(name, at, tabulates)
+        if not length:
+            # Even a new recording does not hold at its own time: rounding fell across a test.
+            return stage, 1
+        steps = following.changes(stage.trace, tables)
+        if steps and tabulates:
+            return self._follow(name, stage, at[:length], tables, steps)
+        return stage, steps[0] if steps else length
+
+    def _branch_at(
+        self, name: str, times: Tensor, tabulates: bool
+    ) -> tuple[Stage, dict[int, Tensor], int]:
+        """A recording that holds at the first of `times`, with its `following.readings`."""
+
+        def read(stage: Stage) -> tuple[Stage, dict[int, Tensor], int]:
+            if not tabulates:
+                recording = stage.recording
+                floats = [p for p in recording.handed_on if type(recording.numbers[p[0]]) is float]
+                stage = Stage(dataclasses.replace(recording, handed_on=tuple(floats)))
+            return stage, *following.readings(stage.trace, stage.recording, times)
+
+        for stage in self._branches[name]:
+            with contextlib.suppress(RuntimeError, IndexError):
+                if (found := read(stage))[2]:
+                    return found
+        stage = self._checked(name, Stage(self._probe(name, times[0])))
+        self._confirm(name, stage, lambda: times)
+        self._branches[name].appendleft(stage)
         try:
-            self._watch.add(function)
-            if self._watch.obstacle:
-                raise self._watch.obstacle
-            try:
-                with torch.set_grad_enabled(self._differentiated or torch.is_grad_enabled()):
-                    trace = Recorder(RULES).record(
-                        function, inputs, lambda result: self._check(name, result, self._y0)
-                    )
-            finally:
-                changed = self._watch.restore()
-                if changed:
-                    raise NotFusableError(
-                        f"changes {changed}", "Move side effects and randomness out of the SDE."
-                    )
-        except NotFusableError as error:
-            if error.is_located:
-                raise
-            raise NotFusableError(
-                f"{self._describe(name)} {error}", error.advice
-            ) from error.__cause__
-        return trace
+            return read(stage)
+        except (RuntimeError, IndexError) as error:
+            raise NotFusableError(f"{name} raises {error!r} at a later time") from error
 
-    def _describe(self, name: str) -> str:
-        function = self._functions[name]
-        code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
-        return f"{name} at {Location(code.co_filename, code.co_firstlineno)}" if code else name
+    def _follow(
+        self, name: str, stage: Stage, times: Tensor, tables: dict[int, Tensor], steps: list[int]
+    ) -> tuple[Stage, int]:
+        def probe(t: Tensor, script: Iterator[Entry] | None) -> Recording:
+            recording = self._probe(name, t, script)
+            if recording.monitor.effects:
+                raise recording.monitor.effects[0].refusal()
+            self._check_counts(recording)
+            return recording
+
+        # torch.func's wrappers cannot be handed out twice.
+        if not any(isinstance(entry[0], str) for entry in stage.recording.log):
+            recording, length = following.follow(stage.recording, probe, times, tables, steps)
+            if not reads_what_varies((followed := Stage(recording)).trace):
+                return self._checked(name, followed), length
+        every = list(range(1, len(times)))
+        recording, length = following.follow(stage.recording, probe, times, None, every)
+        return self._checked(name, Stage(recording)), length
+
+    def _checked(self, name: str, stage: Stage) -> Stage:
+        if found := stage.obstacles():
+            raise found[0]
+        counts = [[c.amount for c in s.recording.monitor.counts] for s in (stage, self.first[name])]
+        if counts[0] != counts[1]:
+            function = stage.recording.monitor.describe(name)
+            raise NotFusableError(f"{function} counts only some of its calls", "Count every call.")
+        self._check_counts(stage.recording)
+        return stage
+
+    def _check_counts(self, recording: Recording) -> None:
+        counts = [c for stage in self.first.values() for c in stage.recording.monitor.counts]
+        if counts and (found := _counts_that_are_read(counts, [Stage(recording)])):
+            raise found[0]
+
+    def _steady(self, name: str) -> Stage:
+        """y0 may need no gradient where later states do. If f asks, both ways must agree."""
+        first, (t, y0, *_) = self.first[name], self._calls[name][1]
+        if not (first.trace.saw_no_gradient and self._grad_enabled) or y0.requires_grad:
+            return first
+        later = self._checked(name, Stage(self._probe(name, t, y=y0.detach().requires_grad_())))
+        outlines = [
+            [
+                (v.call.name, v.call.grad_enabled, v.call.kwargs.get("create_graph"))
+                for v in stage.trace.values
+                if v.call and v.call.name not in ("detach", "convert")
+            ]
+            for stage in (first, later)
+        ]
+        if outlines[0] != outlines[1]:
+            raise NotFusableError(
+                f"{later.recording.monitor.describe(name)} computes otherwise once the state "
+                "requires a gradient",
+                "Leave out the test of requires_grad.",
+            )
+        return later
+
+    def _confirm(self, name: str, stage: Stage, times: Callable[[], Tensor]) -> None:
+        """Whatever reached the result unseen, through C, shows as a difference at another t and y.
+
+        That is settled for good for the same code making the same calls.
+        """
+        key = (stage.signature.key, *stage.recording.monitor.ran)
+        if CACHE.get(key):
+            return
+        first, at = stage.recording, times()
+        is_fixed = stage.signature.reads_time or bool(first.handed_on)
+        y = first.tensors[1]
+        other = (0.75 * y.detach() + 0.01).requires_grad_(y.requires_grad)
+        second = self._probe(name, first.tensors[0] if is_fixed else at[-1], y=other)
+        is_same = (second.structure.calls, repr(second.numbers)) == (
+            first.structure.calls,
+            repr(first.numbers),
+        )
+        pairs = ((first.tensors[slot], second.tensors[slot]) for slot in first.given)
+        if not (is_same and all(a is b or torch.equal(a, b) for a, b in pairs)):
+            raise NotFusableError(
+                f"{first.monitor.describe(name)} takes a new tensor or number on each call",
+                "Keep TorchScript, C extensions and hidden state out of it.",
+            )
+        if is_fixed or len(at) > 1:
+            CACHE.put(key, True, _BYTES_PER_CALL * len(first.structure.calls))
+
+    def count(self, calls: Mapping[str, int]) -> None:
+        """Moves each counter on as these calls would have."""
+        for name, number in calls.items():
+            for count in self.first[name].recording.monitor.counts:
+                count.add(number)
+
+
+def _counts_that_are_read(counts: list[Count], stages: list[Stage]) -> list[NotFusableError]:
+    names = set().union(*(f.reads for stage in stages for f in stage.recording.monitor.ran))
+    used = {
+        memory_of(stage.recording.tensors[value.index])
+        for stage in stages
+        if any(isinstance(count.target, Tensor) for count in counts)
+        for call in (*(v.call for v in stage.trace.values), *stage.trace.escapes)
+        if call
+        for value in call.inputs()
+        if not value.is_number
+    }
+    return [
+        NotFusableError(count.reason, "Keep the count out of what f and g compute.")
+        for count in counts
+        if count.names & names
+        or (isinstance(count.target, Tensor) and memory_of(count.target) in used)
+    ]
+
+
+def unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    """Activation checkpointing wants the same tensors saved in its second pass, which finds all
+    compiled. torch.func refuses any such hooks, so they are set only where there are some already.
+    """
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

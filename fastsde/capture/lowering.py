@@ -1,285 +1,330 @@
 """Replays a trace on symbols.
 
-A value's symbol holds one batch row of it, flattened. Values that depend on the state must have
-a rule here. The rest use one where they can, so that what all rows share stays one row.
+A value that depends on the state must have a rule. One that does not uses a rule where it can, so
+that what all rows share stays one row, and is otherwise left to the timeline.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastsde.capture import columns, products
-from fastsde.capture.columns import MAX_WIDTH, MIXES_ROWS, MOVES, is_per_row
-from fastsde.capture.timeline import Timeline
-from fastsde.capture.trace import Call, Depends, Trace, Traced, substitute
+from fastsde.capture.signature import is_zero, stepped_axis
+from fastsde.capture.timeline import Locate, Timeline
+from fastsde.capture.trace import (
+    FUSABLE,
+    Call,
+    Depends,
+    Trace,
+    Value,
+    ancestors,
+    leaves,
+    substitute,
+)
 from fastsde.errors import NotFusableError
 from fastsde.program.functions import ELEMENTWISE
-from fastsde.program.symbols import Literal, Symbol, join
+from fastsde.program.moves import MOVES, move
+from fastsde.program.prologue import Sizes, as_one_call
+from fastsde.program.rows import HIDDEN, SUMMED, Rows, mixes_rows, pointwise, without
+from fastsde.program.symbols import Literal, Symbol
+from fastsde.program.tensor_functions import FUNCTIONS
 
 # In the order of their positions.
 _KEYWORDS = ("condition", "input", "other", "exponent")
 _KEEPS_BOOLEANS = ("mul", "where", "masked_fill", "detach", "maximum", "minimum")
 _MAKES_BOOLEANS = ("lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "isfinite", "logical_")
+_SAME_ELEMENTS = ("reshape", "convert", "wrap")
+
+
+class _Free(Rows):
+    """A value that is free of the state. Any of its axes may turn out to be the batch's."""
+
+    def __init__(self, lowering: "Lowering", value: Value) -> None:
+        self._lowering, self._value = lowering, value
+        self.shape, self.axis = value.shape, None
+
+    @functools.cached_property
+    def symbol(self) -> Symbol:  # type: ignore[override]
+        return self._lowering.table(self._value, None)
+
+    @property
+    def constant(self) -> Tensor | None:  # type: ignore[override]
+        self._lowering.note_sizes(self.shape)
+        is_tensor = not (self._value.depends or self._value.is_number)
+        return self._lowering.given[self._value] if is_tensor else None
+
+    def along(self, axis: int) -> Rows:
+        return self._lowering.free_rows(self._value, axis)
+
+    def indices(self) -> Tensor:
+        settled = self._lowering.settled
+        return settled[self._value] if self._value in settled else super().indices()
 
 
 class Lowering:
-    def __init__(self, trace: Trace, timeline: Timeline, inputs: Sequence[Symbol]) -> None:
-        self._trace = trace
-        self._timeline = timeline
-        self._tracer = inputs[0].tracer
-        state = trace.inputs[1]
-        self.batch, self._dtype, self._device = state.shape[0], state.dtype, state.device
-        self._rows: dict[Traced, Symbol] = dict(zip(trace.inputs[1:], inputs, strict=True))
-        self._indices: dict[tuple[Traced, int], Tensor] = {}
+    def __init__(
+        self,
+        trace: Trace,
+        given: Mapping[Value, Any],
+        times: Tensor,
+        symbols: Sequence[Symbol],
+        sizes: Sizes,
+        locate: Locate,
+    ) -> None:
+        self._trace, self.given, self._sizes, self._locate = trace, given, sizes, locate
+        self._tracer, self._state = symbols[0].tracer, trace.inputs[1]
+        self.timeline = Timeline(trace, given, times, sizes, locate)
+        self.timeline.irregular = frozenset(trace.signature.irregular)
+        self.settled = {value: given[value].cpu() for value in trace.signature.settled}
+        # Whether a width, or another integer in the program, equals the batch size.
+        self.is_tied_to_batch = False
+        self.obstacles: list[NotFusableError] = []
+        # Tables that nothing reads, but whose computation checks a shape.
+        self.checks: list[Tensor] = []
+        self._axis = 0 if sizes.batch > 1 else HIDDEN
+        self._indices: dict[tuple[Value, int], Tensor] = {}
+        self._vmap_levels: set[int] = set()
+
+        gradients = [v.call for v in trace.values if v.call and v.call.name == "grad"]
+        self._variables = {value for call in gradients for value in leaves(call.args[1])}
+        self._potentials = ancestors(value for call in gradients for value in leaves(call.args[0]))
+        self._respects_no_grad = trace.grad_enabled or bool(gradients)
+        self._rows: dict[Value, Rows] = {}
+        for value, symbol in zip(trace.inputs[1:], symbols, strict=True):
+            self._store(value, Rows(symbol, value.shape, self._axis))
 
     def results(self) -> list[Symbol]:
+        """Raises the first obstacle. Where it can go on past one, `obstacles` lists them all."""
         for value in self._trace.values:
-            if value.depends == Depends.STATE:
-                self._rows[value] = self._by_rule(value)
-            elif value.depends == Depends.TIME and _may_change_shape(value):
-                # Python may have read nothing but its length. vmap refuses a shape that varies.
-                self._timeline.over_time(value)
-        for value in self._trace.results:
-            if (
-                torch.promote_types(value.dtype, self._dtype) != self._dtype
-                or value.device != self._device
-            ):
-                raise NotFusableError(f"a result is {value.dtype} on {value.device}, unlike y0")
-        return [
-            Literal(self._tracer, 0, v.row_width) if _is_zero(v) else self.rows(v)
-            for v in self._trace.results
-        ]
+            if value.depends == Depends.STATE and value.call:
+                try:
+                    self._store(value, self._by_rule(value, value.call))
+                except NotFusableError as error:
+                    self.obstacles.append(self._locate(value.call.entry, str(error), error.advice))
+        if self.obstacles:
+            raise self.obstacles[0]
+        self.checks = list(map(self.timeline.over_time, self._trace.signature.irregular))
+        return list(map(self._result, self._trace.results))
 
-    def rows(self, value: Traced) -> Symbol:
-        """For a value whose first axis is the batch."""
+    def _result(self, value: Value) -> Symbol:
+        dtype, device = self._state.dtype, self._state.device
+        if torch.promote_types(value.dtype, dtype) != dtype or value.device != device:
+            raise NotFusableError(f"a result is {value.dtype} on {value.device}, unlike y0")
+        if is_zero(value, self.given.get(value)):
+            return Literal(self._tracer, 0, math.prod(value.shape[1:]))
+        rows = self._operand(value)
+        try:
+            return (rows if self._axis == HIDDEN else rows.along(0)).symbol
+        except NotFusableError as error:
+            raise (
+                self._locate(value.call.entry, str(error), error.advice) if value.call else error
+            ) from None
+
+    def _store(self, value: Value, rows: Rows) -> None:
+        self.note_sizes(rows.row_shape)
+        if value in self._variables:
+            rows = Rows(rows.symbol.variable(), rows.shape, rows.axis)
+        self._rows[value] = rows
+
+    def note_sizes(self, sizes: Sequence[int]) -> None:
+        self.is_tied_to_batch |= self._sizes.batch in sizes
+
+    def _operand(self, value: Value) -> Rows:
+        if value.depends != Depends.STATE:
+            return _Free(self, value)
         if value not in self._rows:
-            try:
-                self._rows[value] = self._by_rule(value)
-            except NotFusableError:
-                self._rows[value] = self._table(value, per_row=True)
+            # Past an obstacle. Any rows will do, to find the next.
+            axis = self._axis if value.shape[:1] == (self._sizes.batch,) else None
+            return Rows(self._tracer.draw("uniform", 1), value.shape, axis)
         return self._rows[value]
 
-    def _table(self, value: Traced, per_row: bool = False) -> Symbol:
-        """A value that does not depend on the state, computed by PyTorch."""
-        if value.dtype.is_complex or (value.device != self._device and value.shape != ()):
-            raise NotFusableError(f"a tensor is {value.dtype} on {value.device}, unlike y0")
-        if 0 in value.shape:
-            raise NotFusableError(f"a tensor has shape {tuple(value.shape)}")
-        per_step = value.depends == Depends.TIME
-        tensor = self._timeline.over_time(value) if per_step else value.constant
-        assert tensor is not None
-        if per_row and (
-            self.batch == 1 or (tensor.stride(int(per_step)) == 0 and not tensor.requires_grad)
-        ):
-            tensor, per_row = tensor.select(int(per_step), 0), False
-        steps = tensor.shape[:1] if per_step else ()
-        shape = (*steps, self.batch if per_row else 1, -1)
-        return self._tracer.table(tensor.reshape(shape).to(self._device), per_step, per_row)
+    def free_rows(self, value: Value, axis: int) -> Rows:
+        if value.shape[axis] != self._sizes.batch:
+            raise mixes_rows()
+        if axis:
+            return Rows(self.table(value, axis), value.shape, axis)
+        if value not in self._rows:
+            rows = None
+            if value.call and (value.depends or value in self._trace.signature.repeated):
+                try:
+                    rows = self._by_rule(value, value.call).along(0)
+                except (NotFusableError, RecursionError):
+                    rows = None
+            # A constant that differs by row has been computed already.
+            if rows is None or (not value.depends and getattr(rows.symbol, "per_row", True)):
+                rows = Rows(self.table(value, 0), value.shape, 0)
+            self._store(value, rows)
+        return self._rows[value]
 
-    def _by_rule(self, value: Traced) -> Symbol:
-        call = value.call
-        if call is None or call.name not in RULES:
-            raise NotFusableError("no rule")
-        if value.dtype not in (self._dtype, torch.bool) or value.device != self._device:
-            raise call.refusal(
+    def table(self, value: Value, axis: int | None) -> Symbol:
+        """As PyTorch computes it: with its rows along `axis`, or shared by all rows."""
+        if value.is_number and not value.depends:
+            return (
+                Literal(self._tracer, 0)
+                if value.is_zero
+                else self._tracer.number(self.given[value])
+            )
+        device, row = self._state.device, without(value.shape, axis)
+        if value.dtype.is_complex or (value.device != device and value.shape != ()):
+            raise NotFusableError(f"takes {value.dtype} on {value.device}, unlike y0")
+        if 0 in value.shape:
+            raise NotFusableError(f"takes a tensor of shape {value.shape}")
+        self.note_sizes(row)
+        per_step = value.depends == Depends.TIME
+        tensor = self.timeline.over_time(value) if per_step else self.given[value]
+        if axis:
+            tensor = tensor.movedim(axis + per_step, int(per_step))
+        shape = (
+            *[self._sizes.steps] * per_step,
+            1 if axis is None else self._sizes.batch,
+            math.prod(row),
+        )
+        if len(row) != 1 or (axis is None and per_step):
+            tensor = tensor.reshape(shape)
+        return self._tracer.table(tensor, per_step, axis is not None)
+
+    def _by_rule(self, value: Value, call: Call) -> Rows:
+        if call.name not in FUSABLE:
+            raise NotFusableError("has no rule")
+        if value.dtype not in (self._state.dtype, torch.bool) or value.device != self._state.device:
+            raise NotFusableError(
                 f"makes {value.dtype} on {value.device} from the state", "Stay in y0's dtype."
             )
-        if not is_per_row(value, self.batch):
-            raise call.refusal(*MIXES_ROWS)
-        if not 0 < value.row_width <= MAX_WIDTH:
-            raise call.refusal(f"has {value.row_width:,} columns, outside 1 to {MAX_WIDTH:,}")
+        integers: list[int] = []
+        substitute((call.args, call.kwargs), int, integers.append)
+        self.note_sizes(integers)
         try:
-            symbol = RULES[call.name](self, call, value)
+            rows = self._apply(value, call)
         except NotFusableError:
             raise
-        except (TypeError, ValueError, IndexError) as error:
-            raise call.refusal("has arguments that cannot be fused") from error
-        return symbol.widen(value.row_width)
+        except (TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
+            raise NotFusableError("has arguments that cannot be fused") from error
+        may_sum = value in self._potentials or call.name == "wrap"
+        if rows.shape != value.shape or (rows.axis == SUMMED and not may_sum):
+            raise mixes_rows()
+        if self._respects_no_grad and not call.grad_enabled and call.name != "grad":
+            return Rows(rows.symbol.unary("detach"), rows.shape, rows.axis)
+        return rows
 
-    def operand(self, call: Call, value: Traced, per_row: bool) -> Symbol:
-        if per_row:
-            return self.rows(value)
-        if value.depends == Depends.STATE:
-            raise call.refusal(*MIXES_ROWS)
-        return self._table(value)
-
-    def _whole(self, call: Call, item: Any) -> Symbol:
-        if not isinstance(item, Traced):
-            return Literal(self._tracer, item)
-        return self.operand(call, item, is_per_row(item, self.batch))
-
-    def broadcast(self, call: Call, operand: Traced, shape: torch.Size) -> Symbol:
-        per_row = len(operand.shape) == len(shape) and is_per_row(operand, self.batch)
-        symbol = self.operand(call, operand, per_row)
-        if symbol.width in (1, math.prod(shape[1:])):
-            return symbol
-        own = (1,) * (len(shape) - len(operand.shape)) + tuple(operand.shape)
-        return symbol.regroup(columns.spread(own[1:], tuple(shape[1:])))
-
-    def _elementwise(self, call: Call, value: Traced) -> Symbol:
-        name = call.name
-        if value.dtype == torch.bool and not name.startswith(_MAKES_BOOLEANS + _KEEPS_BOOLEANS):
-            raise call.refusal("does arithmetic on booleans")
-        other_dtypes = any(v.dtype not in (self._dtype, torch.bool) for v in call.inputs())
-        if value.dtype == torch.bool and other_dtypes and value.depends != Depends.STATE:
-            raise call.refusal("compares in another dtype")
-        args, kwargs = substitute(
-            (call.args, call.kwargs), Traced, lambda v: self.broadcast(call, v, value.shape)
-        )
-        is_method = hasattr(call.function, "__objclass__")
-        args += tuple(kwargs.pop(key) for key in _KEYWORDS if key in kwargs)
-        if name == "where" and is_method:
-            args = (args[1], args[0], args[2])  # x.where(condition, other)
-        try:
-            result: Symbol = ELEMENTWISE[name](*args, **kwargs)
-        except NotFusableError as error:
-            raise call.refusal(str(error)) from None
-        return result
-
-    def _extreme(self, call: Call, value: Traced) -> Symbol:
-        if len(call.args) != 2 or not isinstance(call.args[1], Traced):
-            raise call.refusal("reduces an axis, which only sum and mean can do fused")
-        pair = Call(f"{call.name}imum", call.function, call.args, call.kwargs, call.location)
-        return self._elementwise(pair, value)
-
-    def _fill(self, call: Call, value: Traced) -> Symbol:
-        (number,) = call.args
-        if value.dtype == torch.bool:
-            raise call.refusal("fills with booleans")
-        if isinstance(number, Traced):
-            return self.operand(call, number, per_row=False).unary("detach")
-        return Literal(self._tracer, number, value.row_width)
-
-    def _same_elements(self, call: Call, value: Traced) -> Symbol:
-        (source,) = call.args
-        if not is_per_row(source, self.batch):
-            raise call.refusal(*MIXES_ROWS)
-        symbol = self.rows(source)
-        return ELEMENTWISE["ne"](symbol, 0) if value.dtype == torch.bool != source.dtype else symbol
-
-    def _move(self, call: Call, value: Traced) -> Symbol:
-        if stepped := columns.stepped_axis(call):
-            return self._lookup(call.args[0].constant, *stepped)
-        moved = columns.moved_values(call)
-        if value.dtype == torch.bool and any(
-            getattr(item, "dtype", None) != torch.bool for item in moved
-        ):
-            raise call.refusal("turns numbers into booleans")
-        sources = columns.sources(value, self.batch)
-        pieces = [self._whole(call, item) for item in moved if 0 not in getattr(item, "shape", ())]
-        if call.name == "pad" and isinstance(moved[-1], Traced) and len(pieces) == 2:
-            pieces[1] = pieces[1].unary("detach")  # PyTorch reads the padding as a number.
-        joined = pieces[0] if len(pieces) == 1 else join(pieces)
-        return joined if joined.width == 1 and all(sources) else joined.regroup(sources)
-
-    def _lookup(self, stored: Tensor, index: Traced, axis: int, rest: tuple[Any, ...]) -> Symbol:
-        data = stored.movedim(axis, 0)[(slice(None), *rest)]
-        data = data.reshape(len(data), self.batch, -1)
-        # x[i + 1] is x[1:][i], which lets both ends of a linear piece join one lookup.
-        match index.call:
-            case Call("add", _, (base, int(shift)), kwargs) if (
-                shift > 0 and not kwargs and _is_never_negative(base)
+    def _apply(self, value: Value, call: Call) -> Rows:
+        name, is_free = call.name, value.depends != Depends.STATE
+        if is_free and (stepped := stepped_axis(call)):
+            return Rows(self._lookup(call.args[0], *stepped), value.shape, 0)
+        args, kwargs = substitute((call.args, call.kwargs), Value, self._operand)
+        axis = 0 if is_free else None
+        if name in ELEMENTWISE:
+            return self._elementwise(value, call, args, kwargs, axis)
+        if name in ("expand", "fill"):
+            if value.dtype == torch.bool and getattr(call.args[0], "dtype", None) != torch.bool:
+                raise NotFusableError("fills with booleans")
+            source = (
+                args[0]
+                if isinstance(args[0], Rows)
+                else Rows(Literal(self._tracer, args[0]), (), None)
+            )
+            if name == "fill" and not isinstance(source.symbol, Literal):
+                source = Rows(source.symbol.unary("detach"), source.shape, source.axis)
+            return pointwise(lambda x: x, source, shape=value.shape, axis=axis)
+        if name in ("enter_vmap", "leave_vmap"):
+            return self._vmap(value, name == "enter_vmap", *args)
+        if name == "grad":
+            return self._gradient(value, call, *args, **kwargs)
+        if is_free or (name == "dropout" and args[0].axis is None):
+            args = (self._with_rows(args[0]), *args[1:])
+        if name in _SAME_ELEMENTS:
+            rows = args[0].reshape(value.shape)
+            is_test = value.dtype == torch.bool != call.args[0].dtype
+            return pointwise(ELEMENTWISE["ne"], rows, 0) if is_test else rows
+        if name in MOVES:
+            moved = leaves((call.args[:1], call.args[2:] if name == "setitem" else ()))
+            if value.dtype == torch.bool and (
+                name == "setitem" or any(v.dtype != torch.bool for v in moved)
             ):
-                index, data = base, data[shift:]
-        if (index, len(data)) not in self._indices:
-            steps = self._timeline.over_time(index).to(self._device, torch.int64).contiguous()
-            # Indexing checks the range, and wraps a negative index as the user's code did.
-            checked = torch.arange(len(data), device=self._device)[steps]
-            shared = self._indices.setdefault((index, -1), steps)
-            self._indices[index, len(data)] = shared if _is_never_negative(index) else checked
-        steps = self._indices[index, len(data)]
-        return self._tracer.lookup(steps, data.new_ones(len(steps), 1, 1), [data])
+                raise NotFusableError("turns numbers into booleans")
+            return move(name, call.function, args, kwargs, value.output, value.shape)
+        if name == "batch_norm" and call.function is not torch.nn.functional.batch_norm:
+            raise NotFusableError("is not F.batch_norm")
+        return FUNCTIONS[name](*args, **kwargs)
 
-    def _reduce(self, call: Call, value: Traced) -> Symbol:
-        def arguments(
-            x: Traced, dim: Any = None, keepdim: bool = False, **others: Any
-        ) -> tuple[Traced, Any]:
-            return x, others.get("axis", dim)
+    def _with_rows(self, item: Any) -> Any:
+        """Starts a rule off on operands that are all free of the state."""
+        if self._axis == HIDDEN:
+            return Rows(item.symbol, item.shape, HIDDEN)
+        if isinstance(item, list | tuple):
+            return [self._with_rows(x) if x.shape[:1] == (self._sizes.batch,) else x for x in item]
+        return item.along(0)
 
-        x, dim = arguments(*call.args, **call.kwargs)
-        axes = (dim,) if isinstance(dim, int) else tuple(dim or (0,))
-        if not x.shape or any(axis % len(x.shape) == 0 for axis in axes):
-            raise call.refusal(*MIXES_ROWS)
-        groups = columns.groups(tuple(x.shape[1:]), tuple(axis % len(x.shape) - 1 for axis in axes))
-        total = self.rows(x).regroup(groups)
-        return total / len(groups[0]) if call.name == "mean" else total
+    def _elementwise(self, value: Value, call: Call, args: Any, kwargs: Any, axis: Any) -> Rows:
+        name, dtypes = call.name, {v.dtype for v in call.inputs() if not v.is_number}
+        if value.dtype == torch.bool and not name.startswith(_MAKES_BOOLEANS + _KEEPS_BOOLEANS):
+            raise NotFusableError("does arithmetic on booleans", "Convert them with .to(y.dtype).")
+        if axis == 0 and value.dtype == torch.bool and dtypes - {self._state.dtype, torch.bool}:
+            raise NotFusableError("compares in another dtype")
+        args += tuple(kwargs.pop(key) for key in _KEYWORDS if key in kwargs)
+        if name == "where" and hasattr(call.function, "__objclass__"):
+            args = (args[1], args[0], args[2])  # x.where(condition, other)
 
-    def _layer_norm(self, call: Call, value: Traced) -> Symbol:
-        def normalise(
-            x: Traced,
-            normalized_shape: Sequence[int],
-            weight: Any = None,
-            bias: Any = None,
-            eps: float = 1e-5,
-        ) -> Symbol:
-            if len(normalized_shape) >= len(x.shape):
-                raise call.refusal(*MIXES_ROWS)
-            size, width = math.prod(normalized_shape), x.row_width
+        def function(*operands: Any) -> Symbol:
+            keywords = dict(zip(kwargs, operands[len(args) :], strict=True))
+            return ELEMENTWISE[name](*operands[: len(args)], **keywords)
 
-            def for_each_column(per_group: Symbol) -> Symbol:
-                return (
-                    per_group
-                    if size == width
-                    else per_group.regroup(
-                        columns.spread((width // size, 1), (width // size, size))
-                    )
-                )
+        axes = [getattr(x, "axis", None) for x in args]
+        if SUMMED not in axes:
+            return pointwise(function, *args, *kwargs.values(), shape=value.shape, axis=axis)
+        # Only the gradient of a sum over rows is used, and linear operations keep that right.
+        is_scaling = (name == "mul" and None in axes) or (name == "div" and axes[1] is None)
+        if not (is_scaling or name in ("neg", "add", "sub", "rsub")) or {*axes} - {SUMMED, None}:
+            raise mixes_rows()
+        terms = [
+            Rows(x.symbol, x.shape, HIDDEN) if a else x for x, a in zip(args, axes, strict=True)
+        ]
+        return Rows(pointwise(function, *terms, *kwargs.values()).symbol, value.shape, SUMMED)
 
-            centred = self.rows(x) - for_each_column(self.rows(x).sum_runs(size) / size)
-            variance = (centred * centred).sum_runs(size) / size
-            result = centred * for_each_column(1 / (variance + eps).unary("sqrt"))
-            result = result if weight is None else result * self.broadcast(call, weight, x.shape)
-            return result if bias is None else result + self.broadcast(call, bias, x.shape)
+    def _vmap(self, value: Value, enters: bool, x: Rows, dim: int, level: int) -> Rows:
+        self._vmap_levels.add(level)
+        outer = x.shape if enters else value.shape
+        if len(self._vmap_levels) > 1 or outer[dim] != self._sizes.batch:
+            raise NotFusableError("maps over something other than the batch's rows")
+        dim = HIDDEN if self._axis == HIDDEN else dim % len(outer)
+        if enters:
+            return Rows((x if dim == HIDDEN else x.along(dim)).symbol, value.shape, HIDDEN)
+        return Rows((x if x.axis is None else x.along(HIDDEN)).symbol, value.shape, dim)
 
-        return normalise(*call.args, **call.kwargs)
+    def _gradient(
+        self, value: Value, call: Call, outputs: Any, inputs: Any, **options: Any
+    ) -> Rows:
+        variable, seeds = inputs[value.output], options["grad_outputs"]
+        if variable.axis in (None, SUMMED) or options["is_grads_batched"]:
+            raise NotFusableError("differentiates by something other than the state")
+        seeds = seeds if isinstance(seeds, list | tuple) else [seeds] * len(outputs)
+        terms = []
+        for output, seed in zip(outputs, seeds, strict=True):
+            # An output that is one row under vmap must not reach an input that has all rows.
+            if (output.axis == HIDDEN) != (variable.axis == HIDDEN) and output.axis is not None:
+                raise mixes_rows()
+            axis = HIDDEN if output.axis == SUMMED else output.axis
+            seed = Rows(Literal(self._tracer, 1), (), None) if seed is None else seed
+            cotangent = pointwise(lambda x: x, seed, shape=output.shape, axis=axis).symbol
+            terms.append(output.symbol.vjp(variable.symbol, cotangent))
+        total = functools.reduce(Symbol.__add__, terms)
+        return Rows(
+            total if options["create_graph"] else total.unary("detach"), value.shape, variable.axis
+        )
 
-    def _dropout(self, call: Call, value: Traced) -> Symbol:
-        p = call.kwargs.get("p", call.args[1] if len(call.args) > 1 else 0.5)
-        kept = self._tracer.draw("uniform", value.row_width) >= p
-        return self.rows(call.args[0]) * (kept * (1 / (1 - p) if p < 1 else 0))
-
-
-RULES: dict[str, Callable[[Lowering, Call, Traced], Symbol]] = {
-    **dict.fromkeys(ELEMENTWISE, Lowering._elementwise),
-    **dict.fromkeys(MOVES, Lowering._move),
-    **dict.fromkeys(("max", "min"), Lowering._extreme),
-    **dict.fromkeys(("reshape", "convert"), Lowering._same_elements),
-    **dict.fromkeys(("sum", "mean"), Lowering._reduce),
-    "fill": Lowering._fill,
-    "layer_norm": Lowering._layer_norm,
-    "dropout": Lowering._dropout,
-    "linear": products.linear,
-    "matmul": products.matmul,
-    "einsum": products.einsum,
-}
-
-
-def _may_change_shape(value: Traced) -> bool:
-    call = value.call
-    assert call is not None
-    if call.name not in MOVES:
-        return call.name not in RULES or (call.name == "where" and value.output is not None)
-    if call.name == "setitem":
-        return False
-    moved = columns.moved_values(call) if call.args else []
-    return not columns.stepped_axis(call) and any(
-        v.depends and v not in moved for v in call.inputs()
-    )
+    def _lookup(self, stored: Value, index: Value, axis: int, rest: tuple[Any, ...]) -> Symbol:
+        data = self.timeline.series(stored, axis, rest)
+        data = data if data.dim() == 3 else data.flatten(2) if data.dim() > 3 else data[..., None]
+        key = (index, stored.shape[axis])
+        if key not in self._indices:
+            self._indices[key] = _within(self.timeline.over_time(index), data)
+        ones = torch.ones(self._sizes.steps, 1, 1, dtype=self._tracer.dtype, device=stored.device)
+        return self._tracer.lookup(self._indices[key], ones, [data])
 
 
-def _is_zero(value: Traced) -> bool:
-    # On a GPU, looking would cost a synchronisation.
-    tensor = value.constant
-    return tensor is not None and tensor.is_cpu and not tensor.requires_grad and not tensor.any()
-
-
-def _is_never_negative(index: Any) -> bool:
-    call = getattr(index, "call", None)
-    if call is None or call.name != "clamp":
-        return False
-    bounds = [bound for bound in (*call.args[1:], *call.kwargs.values()) if bound is not None]
-    has_floor = call.kwargs.get("min", call.args[1] if len(call.args) > 1 else None) is not None
-    return has_floor and all(type(bound) is int and bound >= 0 for bound in bounds)
+@as_one_call
+def _within(index: Tensor, data: Tensor) -> Tensor:
+    """Indexing checks the range, and wraps a negative index as the user's code did."""
+    return torch.arange(data.shape[0], device=data.device)[index.to(data.device)]

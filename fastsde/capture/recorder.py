@@ -1,281 +1,218 @@
-"""Runs f or g once on real tensors, and writes down every PyTorch call that it makes."""
+"""Runs f or g on real tensors, and logs every PyTorch call that it makes.
 
-import gc
-import sys
+This runs at every solve, under a profile hook, so the usual path does little more than append.
+"""
+
 import types
-import weakref
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from fastsde.capture import spelling
-from fastsde.capture.relay import Relay
-from fastsde.capture.trace import Call, Depends, Guard, Location, Trace, Traced, substitute
+from fastsde.capture.effects import DRAW_OUTSIDE, DRAWS, Count, Effect, Monitor, Stop
+from fastsde.capture.places import restore
+from fastsde.capture.spelling import ESCAPES, METADATA, Operation, describe
 from fastsde.errors import NotFusableError
 
 MAX_CALLS = 10_000
 
-_TORCH = str(Path(torch.__file__).parent)
-_READS_AUTOGRAD = ("requires_grad", "grad", "grad_fn", "is_leaf")
-# These act on autograd or on running statistics, which no operator's schema shows.
-_ALWAYS_REFUSED = ("set", "register_hook", "retain_grad", "backward", "batch_norm", "instance_norm")
-_KNOWN_PURE = ("bucketize", "searchsorted", "arange", "linspace", "eye")
-_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_GUARDS = ("__bool__", "__int__", "__index__", "item", "is_nonzero")
+# Arguments of these types cannot change after the call.
+_FIXED = frozenset(
+    [
+        *(Tensor, nn.Parameter, int, float, bool, str, type(None), type(...), slice),
+        *(torch.Size, torch.dtype, torch.device),
+    ]
+)
+_OUT_OF_PLACE = "Use the out-of-place form."
+_WRAPPINGS = {
+    "_add_batch_dim": ("enter_vmap", "batch_dim"),
+    "_remove_batch_dim": ("leave_vmap", "out_dim"),
+}
 
 
-class _Stop(BaseException):
-    """Not an Exception, so that it passes through the user's own `except` clauses."""
+class Entry(NamedTuple):
+    # A name, for what torch.func does.
+    function: Any
+    operation: Operation
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] | None
+    result: Any
+    # The user's line: its code, and the instruction in it.
+    code: types.CodeType
+    offset: int
+    # For a write: each tensor that shares the target's memory, with a copy from beforehand.
+    overwritten: tuple[tuple[Tensor, Tensor], ...] | None
 
-
-@dataclass(slots=True)
-class _Entry:
-    tensor: Tensor
-    value: Traced
-    version: int
-    # Whether it was made during this call, so that nobody else can see a write to it.
-    is_own: bool
-    is_stale: bool = False
+    @property
+    def line(self) -> int | None:
+        return next(line for _, stop, line in self.code.co_lines() if stop > self.offset)
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, fusable: Container[str]) -> None:
+    """A `probe` is a call that torchsde would not make. Whatever it changes is put back.
+
+    With a `script`, nothing is computed: each call gets the next of those results.
+    """
+
+    def __init__(self, probe: bool, script: Iterator[Entry] | None = None) -> None:
         super().__init__()
-        self._fusable = fusable
-        self._entries: dict[int, _Entry] = {}
-        self._grad_enabled = torch.is_grad_enabled()
-        self._refusal: NotFusableError | None = None
-        self._trace = Trace([])
-        self._relay: Relay | None = None
+        self.monitor = Monitor(probe, self._log_wrapping)
+        # Plain tuples, in the order of Entry's fields.
+        self.log: list[Any] = []
+        self.draws_dropout = False
+        self._script = script
+        # Memory -> whether this call allocated it, and the tensors seen in it.
+        self._memory: dict[int, tuple[bool, dict[int, Tensor]]] = {}
+        self._indexed = 0
 
-    def record(
-        self,
-        function: Callable[..., Any],
-        inputs: Sequence[Tensor],
-        check: Callable[[Any], int | None],
-    ) -> Trace:
-        """`inputs` are t and then the rows. `check` gives the result's noise channels."""
-        trace = self._trace
-        copies = [tensor.detach().clone() for tensor in inputs]
-        for position, copy in enumerate(copies):
-            depends = Depends.STATE if position else Depends.TIME
-            trace.inputs.append(self._enter(copy, depends, is_own=False))
-        result = self._run(function, copies)
-        trace.noise_channels = check(result)
-        trace.results = [
-            self._find(part) for part in ([result] if isinstance(result, Tensor) else result)
-        ]
-        if any(not e.is_stale and _version(e.tensor) != e.version for e in self._entries.values()):
-            raise NotFusableError("changes a tensor in place, out of PyTorch's sight")
-
-        varying = [weakref.ref(e.tensor) for e in self._entries.values() if e.value.depends]
-        self._entries.clear()
-        del result, copies, copy
-        if any(reference() is not None for reference in varying):
-            gc.collect()
-            if any(reference() is not None for reference in varying):
-                raise NotFusableError(
-                    "keeps a tensor after it returns", "Return values; do not store them."
-                )
-        return trace
-
-    def _run(self, function: Callable[..., Any], inputs: list[Tensor]) -> Any:
+    def run(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        """`inputs` are t, y and perhaps noise. None stands for a probe that had to stop."""
+        self._inputs = inputs
         try:
             with self:
-                result = function(*inputs)
-        except _Stop:
+                result = self.monitor.call(function, *inputs)
+        except Stop:
             result = None
-        except Exception as error:
-            if self._relay:
-                self._refusal = self._refusal or _lost_time(self._relay.made_by)
-            raise self._refusal or NotFusableError(
-                f"raised {error!r} when it was probed"
-            ) from error
-        if self._refusal:
-            raise self._refusal
-        if self._relay:
-            raise _lost_time(self._relay.made_by)
+        finally:
+            self.monitor.conclude(self._tensor_stores)
+            for target, state in reversed(self.monitor.saved):
+                restore(target, state)
+            # It refers back to this, and the cycle would keep the call's graph alive.
+            self.monitor.on_wrapping = None
         return result
 
     def __torch_function__(
-        self,
-        func: Any,
-        classes: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Any, classes: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, in_place = spelling.name_of(func)
-        if name in spelling.METADATA:
-            return func(*args, **(kwargs or {}))
+        operation = _OPERATIONS[func]
+        if operation is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kept, keywords, overwritten = args, kwargs, None
+        if not {*map(type, args)} <= _FIXED:
+            kept = _frozen(args)
+        if kwargs and not {*map(type, kwargs.values())} <= _FIXED:
+            keywords = dict(zip(kwargs, _frozen(tuple(kwargs.values())), strict=True))
+        writes = operation.in_place or (kwargs and (kwargs.get("inplace") or _has_out(kwargs)))
         try:
-            return self._call(name, in_place, func, tuple(args), kwargs or {})
-        except NotFusableError as refusal:
-            self._refusal = self._refusal or refusal.with_traceback(None)
-            raise _Stop from None
-
-    def _call(
-        self, name: str, in_place: bool, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        frame = _user_frame()
-        call = Call(name, func, (), {}, Location(frame.f_code.co_filename, frame.f_lineno))
-        try:
-            call.args = substitute(args, Tensor, self._find)
-            call.kwargs = substitute(kwargs, Tensor, self._find)
-        except NotFusableError as error:
-            raise call.refusal(str(error), error.advice) from None
-        relay, self._relay = self._relay, None
-        if relay and not relay.deliver(call, frame):
-            raise _lost_time(relay.made_by)
-        depends = max(
-            [Depends.NOTHING, *[value.depends for value in spelling.value_arguments(call)]]
+            if self._script is not None:
+                result, overwritten = self._recite(func, operation, args)
+            elif operation.is_pure and not writes:
+                result = func(*args, **kwargs) if kwargs else func(*args)
+            else:
+                result, overwritten = self._carefully(func, operation, args, kwargs or {})
+        except Exception as error:
+            if operation.name != "__index__":  # torch.Tensor([t]) tries that first.
+                self._refuse(f"{operation.name} at {self.monitor.where()} raised {error!r}")
+            raise
+        frame = self.monitor.frame
+        self.log += (
+            (func, operation, kept, keywords, result, frame.f_code, frame.f_lasti, overwritten),
         )
-        if name in spelling.ESCAPES:
-            return self._escape(call, depends, frame, lambda: func(*args, **kwargs))
-        in_place = in_place or bool(kwargs.get("inplace"))
-        self._check_allowed(call, depends, in_place)
-
-        if name == "dropout":
-            if not _drops(*args, **kwargs):
-                return args[0]
-            # The kernel draws the mask. Here any values will do, and the generator stays as it is.
-            depends, func = Depends.STATE, lambda x, *args, **kwargs: x if in_place else x.clone()
-        parent = self._before_write(call, args[0]) if in_place else None
-        if name in self._fusable or name in spelling.RESPELLED or name in _KNOWN_PURE:
-            result = func(*args, **kwargs)
-        else:
-            with _PurityCheck(call, [entry.tensor for entry in self._entries.values()], in_place):
-                result = func(*args, **kwargs)
-        self._note_results(call, depends, args[0] if in_place else result, in_place)
-        if parent:
-            self._write_through(parent, call.args[0].call, self._find(args[0]))
         return result
 
-    def _check_allowed(self, call: Call, depends: Depends, in_place: bool) -> None:
-        name = call.name
-        if len(self._trace.values) > MAX_CALLS:
-            raise call.refusal(f"comes after {MAX_CALLS:,} other operations")
-        if torch.is_grad_enabled() != self._grad_enabled:
-            raise call.refusal(
-                "runs under no_grad, enable_grad or a custom autograd.Function",
-                "Use plain operations, with .detach() to stop a gradient.",
-            )
-        if name in _ALWAYS_REFUSED or call.kwargs.get("out") is not None:
-            raise call.refusal("has a side effect")
-        if name in _READS_AUTOGRAD and (depends or in_place):
-            raise call.refusal("uses autograd inside the SDE")
-        is_foreign = isinstance(call.function, _OPERATORS)
-        known = name in self._fusable or name in spelling.RESPELLED
-        if is_foreign or (depends == Depends.STATE and not known):
-            raise call.refusal("is not among the operations that can be fused")
+    def _refuse(self, reason: str) -> None:
+        self.monitor.obstacles.append(NotFusableError(reason))
 
-    def _escape(
-        self, call: Call, depends: Depends, frame: types.FrameType, run: Callable[[], Any]
-    ) -> Any:
-        if depends == Depends.STATE:
-            raise call.refusal(
-                "hands the state to Python", "Use torch.where in place of a branch on y."
-            )
-        outcome = run()
-        if depends == Depends.TIME:
-            if call.name in _GUARDS and isinstance(outcome, int):
-                self._trace.guards.append(Guard(call.args[0], outcome, call))
-            elif call.name in ("item", "__float__") and isinstance(outcome, float):
-                self._relay = Relay(outcome, call.args[0], call, id(frame), frame.f_lasti)
-            else:
-                raise _lost_time(call)
-        return outcome
+    def _recite(self, func: Any, operation: Operation, args: Any) -> tuple[Any, Any]:
+        if operation.name == "__index__" and args[0].is_floating_point():
+            return func(*args)
+        entry = next(self._script or iter(()), None)
+        if entry is None or entry.function != func:
+            raise Stop
+        return entry.result, entry.overwritten
 
-    def _before_write(self, call: Call, target: Tensor) -> _Entry | None:
-        """Marks all that shares the target's memory as stale. Gives x, if the target is x[...]."""
-        origin, parent = call.args[0].call, None
-        if call.name in ("squeeze", "unsqueeze", "t", "transpose", "detach", "resize"):
-            raise call.refusal("changes a tensor's shape or history in place")
-        for entry in self._entries.values():
-            if _shares_memory(entry.tensor, target):
-                if not entry.is_own:
-                    raise call.refusal(
-                        "writes to t, y or a tensor of the SDE's", "Use the out-of-place form."
-                    )
-                if origin and origin.name == "getitem" and origin.args[0] is entry.value:
-                    parent = None if entry.is_stale else entry
-                entry.is_stale = True
-                if entry.value.constant is not None:
-                    entry.value.constant = entry.value.constant.clone()
-        return parent
+    def _carefully(
+        self, func: Any, operation: Operation, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        """For a call that writes, draws, or is not known."""
+        name, overwritten = operation.name, None
+        if name == "requires_grad":
+            return func(*args, **kwargs), None
+        if name == "dropout" and not _drops(*args, **kwargs):
+            return args[0], None
+        if (operation.in_place or kwargs.get("inplace")) and args and isinstance(args[0], Tensor):
+            overwritten = self.before_write(name, args[0], _increment(name, args, kwargs))
+        if name == "dropout":
+            self.draws_dropout = True
+            if self.monitor.is_probe:
+                # The kernel draws the mask, so any values will do, and the generator is left alone.
+                return args[0] if overwritten else args[0].clone(), overwritten
+        elif not operation.is_pure or _has_out(kwargs):
+            protected = tree_leaves((args[overwritten is not None :], kwargs))
+            with _PurityCheck(self, name, [x for x in protected if isinstance(x, Tensor)]):
+                return func(*args, **kwargs), overwritten
+        return func(*args, **kwargs), overwritten
 
-    def _write_through(self, parent: _Entry, indexing: Call, part: Traced) -> None:
-        """x[index] += ... has the effect of x[index] = x[index] + ..."""
-        args = (parent.value, indexing.args[1], part)
-        call = Call("setitem", Tensor.__setitem__, args, {}, indexing.location)
-        depends = max(value.depends for value in call.inputs())
-        self._note_results(call, depends, parent.tensor, in_place=True)
+    def before_write(self, name: str, target: Tensor, increment: int | None = None) -> Any:
+        self._index_memory()
+        is_own, sharers = self._memory.get(memory_of(target), (False, {}))
+        if is_own:
+            return tuple((tensor, tensor.clone()) for tensor in sharers.values())
+        monitor, at = self.monitor, f"{name} at {self.monitor.where()}"
+        if any(memory_of(target) == memory_of(given) for given in self._inputs[:2]):
+            monitor.effects.append(Effect(f"{at} writes to t or y", _OUT_OF_PLACE))
+            return ()
+        monitor.note(target, Effect(f"{at} writes to a tensor that outlives f", _OUT_OF_PLACE))
+        if increment is not None:
+            reason = f"{at} counts calls in a tensor that is read as well"
+            monitor.counts.append(Count(monitor.effects.pop().target, increment, set(), reason))
+        return ()
 
-    def _note_results(self, call: Call, depends: Depends, result: Any, in_place: bool) -> None:
-        several = isinstance(result, list | tuple)
-        tensors = [
-            (i, part)
-            for i, part in enumerate(result if several else [result])
-            if isinstance(part, Tensor)
-        ]
-        if not tensors:
-            if depends:
-                raise call.refusal("hands t or the state to Python")
-            return
-        call = spelling.respell(call, result, in_place) if depends or not in_place else call
-        if depends == Depends.STATE and call.name not in self._fusable:
-            raise call.refusal("is not among the operations that can be fused")
-        for output, tensor in tensors:
-            known = self._entries.get(id(tensor))
-            if known and not in_place:
-                # Handed back as it came, like x.to(x.dtype). That must not have depended on t.
-                if known.value.depends < depends and call.name != "broadcast_tensors":
-                    raise call.refusal("chooses between tensors by t or the state")
-                continue
-            value = self._enter(tensor, depends, is_own=True)
-            # A constant that was written to is taken as it is, never rebuilt from its call.
-            value.call = (
-                Call("written", call.function, call.args, call.kwargs, call.location)
-                if in_place and not depends
-                else call
-            )
-            value.output = output if several else None
-            self._trace.values.append(value)
+    def _index_memory(self) -> None:
+        def enter(items: Any, is_own: bool) -> None:
+            for tensor in tree_leaves(items):
+                if isinstance(tensor, Tensor):
+                    self._memory.setdefault(memory_of(tensor), (is_own, {}))[1][id(tensor)] = tensor
 
-    def _enter(self, tensor: Tensor, depends: Depends, is_own: bool) -> Traced:
-        if type(tensor) not in _PLAIN_TYPES or tensor.layout is not torch.strided:
-            raise NotFusableError(f"uses a {tensor.layout} {type(tensor).__name__}")
-        value = Traced(
-            depends, tensor.shape, tensor.dtype, tensor.device, constant=None if depends else tensor
-        )
-        self._entries[id(tensor)] = _Entry(tensor, value, _version(tensor), is_own)
-        return value
+        if not self._memory:
+            enter(self._inputs[:2], False)
+            enter(self._inputs[2:], True)
+        for entry in self.log[self._indexed :]:
+            enter(entry[2:4], False)
+            enter(entry[4], True)
+        self._indexed = len(self.log)
 
-    def _find(self, tensor: Tensor) -> Traced:
-        entry = self._entries.get(id(tensor))
-        if entry is None:
-            self._trace.given.append(tensor)
-            return self._enter(tensor, Depends.NOTHING, is_own=False)
-        if entry.is_stale:
-            raise NotFusableError(
-                "reads a tensor that was changed through a view", "Use out-of-place operations."
-            )
-        return entry.value
+    def _log_wrapping(self, frame: types.FrameType, result: Any) -> None:
+        code, variables = frame.f_code, frame.f_locals
+        source = variables[code.co_varnames[0]]
+        if isinstance(result, Tensor) and result is not source:
+            name, axis = _WRAPPINGS.get(code.co_name, ("wrap", ""))
+            args = (source, variables.get(axis), variables.get("level"))
+            user, operation = self.monitor.frame, describe(Tensor.clone)._replace(name=name)
+            self.log.append((name, operation, args, None, result, user.f_code, user.f_lasti, None))
+
+    def _tensor_stores(self) -> set[tuple[types.CodeType, int | None]]:
+        entries = map(Entry._make, self.log)
+        return {(entry.code, entry.line) for entry in entries if entry.operation.in_place}
+
+
+class _Operations(dict[Any, Operation | None]):
+    """None for a call that is not logged. A dict, since the profile hook hears of any call."""
+
+    def __missing__(self, function: Any) -> Operation | None:
+        if len(self) > 4096:
+            self.clear()
+        operation = describe(function)
+        is_metadata = operation.name in METADATA and operation.name not in ESCAPES
+        return self.setdefault(function, None if is_metadata else operation)
+
+
+_OPERATIONS = _Operations()
 
 
 class _PurityCheck(TorchDispatchMode):
-    """Stops a function that we do not know before it draws random numbers or writes to an input."""
+    """Notices if a function that we do not know draws random numbers or writes to an argument."""
 
-    def __init__(self, call: Call, known: list[Tensor], may_write: bool) -> None:
+    def __init__(self, recorder: Recorder, name: str, arguments: list[Tensor]) -> None:
         super().__init__()
-        self._call = call
-        self._protected = [] if may_write else known
+        self._recorder, self._name = recorder, name
+        self._protected = {memory_of(tensor): tensor for tensor in arguments}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -283,44 +220,71 @@ class _PurityCheck(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(
-        self,
-        func: Any,
-        classes: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Any, classes: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            raise self._call.refusal(
-                "draws random numbers", "Only dropout can be drawn in the kernel."
-            )
-        writes = func._schema.is_mutable and args and isinstance(args[0], Tensor)
-        if writes and any(_shares_memory(args[0], tensor) for tensor in self._protected):
-            raise self._call.refusal("has a side effect")
+        monitor, formals = self._recorder.monitor, func._schema.arguments
+        given = {
+            **dict(zip((formal.name for formal in formals), args, strict=False)),
+            **(kwargs or {}),
+        }
+        if torch.Tag.nondeterministic_seeded in func.tags and given.get("dropout_p", 1):
+            reason = f"{self._name} at {monitor.where()} {DRAWS}"
+            monitor.note(_generator(given), Effect(reason, DRAW_OUTSIDE))
+        written = [f.name for f in formals if f.alias_info and f.alias_info.is_write]
+        advice = _OUT_OF_PLACE
+        # Batch norm's schema does not show that it writes.
+        if "batch_norm" in func.__name__ and given.get("training"):
+            written, advice = ["running_mean", "running_var"], "Use eval mode, or LayerNorm."
+        for tensor in tree_leaves([given.get(name) for name in written]):
+            if isinstance(tensor, Tensor) and memory_of(tensor) in self._protected:
+                reason = f"{self._name} at {monitor.where()} writes to an argument"
+                monitor.note(self._protected[memory_of(tensor)], Effect(reason, advice))
         return func(*args, **(kwargs or {}))
+
+
+def memory_of(tensor: Tensor) -> int:
+    tensor = unwrapped(tensor)
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def _frozen(item: Any) -> Any:
+    """A copy that f cannot change later, with tensors and numbers in place of NumPy's."""
+    if isinstance(item, list | tuple) and type(item) is not torch.Size:
+        parts = [part if type(part) in _FIXED else _frozen(part) for part in item]
+        return parts if isinstance(item, list) else tuple(parts)
+    if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
+        return torch.from_numpy(item.copy())
+    if isinstance(item, range):
+        return list(item)
+    return item.item() if isinstance(item, np.generic) else item
+
+
+def _has_out(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("out") is not None
+
+
+def _increment(name: str, args: Any, kwargs: dict[str, Any]) -> int | None:
+    is_count = name == "add" and not kwargs and type(args[1]) in (int, float) and args[1] % 1 == 0
+    return int(args[1]) if is_count and args[0].numel() == 1 else None
+
+
+def _generator(given: dict[str, Any]) -> torch.Generator:
+    devices = [x.device if isinstance(x, Tensor) else x for x in given.values()]
+    gpu = next((d for d in devices if isinstance(d, torch.device) and d.type == "cuda"), None)
+    if given.get("generator") or not gpu:
+        return given.get("generator") or torch.default_generator
+    return torch.cuda.default_generators[
+        torch.cuda.current_device() if gpu.index is None else gpu.index
+    ]
 
 
 def _drops(
     x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
 ) -> bool:
     return training and train and p > 0
-
-
-def _shares_memory(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _lost_time(call: Call) -> NotFusableError:
-    return call.refusal(
-        "hands t to Python", "Keep t a tensor: torch.sin(t), torch.full_like(y, t)."
-    )
-
-
-def _user_frame() -> types.FrameType:
-    frame = sys._getframe(3)
-    while frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
-        frame = frame.f_back
-    return frame

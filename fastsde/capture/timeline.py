@@ -1,136 +1,225 @@
-"""The parts of a trace that depend on t alone, evaluated for all steps at once."""
+"""The parts of a trace that depend on t alone, computed for all steps at once.
+
+An operation is batched over time only if that is known to keep each step's values and gradients.
+Any other runs once for each step.
+"""
 
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastsde.capture.trace import Call, Depends, Trace, Traced, substitute
+from fastsde.capture import spelling
+from fastsde.capture.signature import BATCHABLE, stepped_axis
+from fastsde.capture.trace import Call, Trace, Value, leaves, substitute
 from fastsde.errors import NotFusableError
-from fastsde.program.functions import ELEMENTWISE
+from fastsde.program.prologue import Sizes, as_one_call
 
-_BASIC = (int, slice, type(None), type(...))
-_SMALL = 256
-_NUMBERS_AT_ONCE = 1 << 22
-
-
-class BranchChanges(Exception):
-    """A branch on t that holds at the first step stops holding at `step`."""
-
-    def __init__(self, step: int, changes: int, where: str) -> None:
-        super().__init__(where)
-        self.step = step
-        self.changes = changes
+Locate = Callable[..., NotFusableError]
 
 
 class Timeline:
-    def __init__(self, trace: Trace, times: Tensor) -> None:
-        self._trace = trace
-        self._known: dict[Traced, Tensor] = {trace.inputs[0]: times}
+    def __init__(
+        self, trace: Trace, given: Mapping[Value, Any], times: Tensor, sizes: Sizes, locate: Locate
+    ) -> None:
+        """`given` has each constant's tensor or number, and a table for each input that varies."""
+        self._trace, self._given, self._times = trace, given, times
+        self._sizes, self._locate = sizes, locate
+        self._known = {value: table for value, table in given.items() if value.depends}
+        self.irregular: frozenset[Value] = frozenset()
 
-    def holds_at_start(self) -> bool:
-        """Whether the first time takes the trace's branches. Raises if a later one differs."""
-        for guard in self._trace.guards:
-            values = self.over_time(guard.value).flatten()
-            outcomes = values != 0 if isinstance(guard.outcome, bool) else values.long()
-            differs = (outcomes != guard.outcome).nonzero()
-            if len(differs):
-                step = int(differs[0])
-                if step == 0:
-                    return False
-                changes = int((outcomes[1:] != outcomes[:-1]).sum())
-                raise BranchChanges(step, changes, f"the branch on t at {guard.call.location}")
-        return True
-
-    def over_time(self, value: Traced) -> Tensor:
+    def over_time(self, value: Value) -> Tensor:
         """(steps, *value.shape)"""
-        if value not in self._known:
-            self._evaluate(value)
+        pending = [value]
+        while pending:
+            if (wanted := pending[-1]) in self._known:
+                pending.pop()
+            elif wanted.call is None:
+                like = self._times.to(wanted.device, wanted.dtype)
+                self._known[wanted] = like.reshape(-1, *wanted.shape) if wanted.shape else like
+            elif missing := [v for v in wanted.call.inputs() if v.depends and v not in self._known]:
+                pending += missing
+            else:
+                self._known[wanted] = self._compute(wanted, wanted.call)
         return self._known[value]
 
-    def _evaluate(self, wanted: Traced) -> None:
-        missing, given = {wanted}, {}
-        if not self._trace.guards:
-            # Entering vmap costs more than these do, so they come along now.
-            missing.update(
-                value
-                for value in self._trace.values
-                if _is_cheap(value) and value not in self._known
+    def bound(self, item: Any, tensor: Callable[[Value], Any] | None = None) -> Any:
+        """Arguments as PyTorch takes them, with this solve's batch size wherever that stood."""
+        with_sizes = substitute(item, int, self._sizes.size)
+        return substitute(with_sizes, Value, tensor or self._argument)
+
+    def _argument(self, value: Value) -> Any:
+        return self._known[value] if value.depends else self._given[value]
+
+    def _compute(self, value: Value, call: Call) -> Tensor:
+        result = None
+        if value not in self.irregular and not value.dtype.is_complex:
+            try:
+                result = self._batched(value, call)
+            except (RuntimeError, TypeError, ValueError):
+                result = None
+        wanted = ((self._sizes.steps, *value.shape), value.dtype)
+        if result is None or (result.shape, result.dtype) != wanted:
+            result = self._one_by_one(value, call)
+        # Outside inference, a part of f that ran under no_grad passes no gradient.
+        return result if call.grad_enabled or not result.requires_grad else result.detach()
+
+    def _batched(self, value: Value, call: Call) -> Tensor | None:
+        name, shape = call.name, (self._sizes.steps, *self.bound(value.shape))
+        source: Any = call.args[0] if call.args else None
+        if name in ("number", "convert", "wrap", "reshape"):
+            result = self._known[source]
+            is_same = (source.dtype, source.device) == (value.dtype, value.device)
+            result = result if is_same else result.to(value.device, value.dtype)
+            return result if source.shape == value.shape else result.reshape(shape)
+        if name in ("expand", "fill") or (name == "tensor" and isinstance(source, Value)):
+            result = self._known[source].to(value.device, value.dtype)
+            result = result if name == "expand" else result.detach()
+            if len(source.shape) > len(value.shape):
+                return result.reshape(shape)
+            return _with_rank(result, len(value.shape)).expand(shape)
+        if spelling.is_pointwise(name):
+            aligned = functools.partial(self._aligned, value, _common_dtype(call, value))
+            return call.function(
+                *self.bound(call.args, aligned), **self.bound(call.kwargs, aligned)
             )
-        for value in reversed(self._trace.values):
-            if value in missing:
-                assert value.call is not None
-                for arg in value.call.inputs():
-                    if arg in self._known:
-                        given[arg] = self._known[arg]
-                    elif arg.depends == Depends.TIME:
-                        missing.add(arg)
-        order = [value for value in self._trace.values if value in missing]
+        if stepped := stepped_axis(call):
+            index, axis, rest = stepped
+            return self.series(source, axis, rest)[self._known[index].to(source.device)]
+        others = [v for v in call.inputs() if v.depends and v is not source]
+        is_layer = name == "linear" and not others and len(value.shape) > 0
+        searched = call.args[1:2] if name == "searchsorted" else call.args[:1]
+        is_search = name in ("bucketize", "searchsorted") and len(call.inputs()) == 2
+        if is_search and [v for v in call.inputs() if v.depends] == list(searched):
+            boundaries = next(v for v in call.inputs() if not v.depends)
+            is_layer = len(boundaries.shape) == 1
+        if is_layer:
+            return call.function(*self.bound(call.args), **self.bound(call.kwargs))
+        if name in ("stack", "cat") and len(call.args) + len(call.kwargs) <= 2:
+            (axis,) = (*call.args[1:], *call.kwargs.values()) or (0,)
+            parts = [self._for_each_step(part) for part in source]
+            return getattr(torch, name)(parts, axis + (axis >= 0))
+        if name not in BATCHABLE or (name.endswith("item") and _mixes_indices(call.args[1])):
+            return None
+        return _under_vmap(*self._for_one_step(value, call))
 
-        # A large intermediate is never held for all steps at once.
-        largest = max(_SMALL, wanted.shape.numel())
-        kept = [value for value in order if value.shape.numel() <= largest]
-        chunk = max(1, _NUMBERS_AT_ONCE // max(1, sum(value.shape.numel() for value in order)))
+    def series(self, stored: Value, axis: int, rest: tuple[Any, ...]) -> Tensor:
+        """stored[..., i, ...] for every i."""
+        data = self._given[stored].movedim(axis, 0)
+        is_whole = all(part is Ellipsis or part == slice(None) for part in rest)
+        return data if is_whole else data[(slice(None), *self.bound(rest))]
 
-        def at_one_time(*tensors: Tensor) -> list[Tensor]:
-            now = dict(zip(given, tensors, strict=True))
-            for value in order:
-                now[value] = _repeat(value, now)
-            return [now[value] for value in kept]
+    def _aligned(self, result: Value, dtype: torch.dtype | None, operand: Value) -> Any:
+        tensor = self._argument(operand)
+        if not isinstance(tensor, Tensor):
+            return tensor
+        if dtype not in (None, operand.dtype) and operand.dtype != torch.bool:
+            tensor = tensor.to(dtype)
+        if operand.depends and operand.device != result.device:
+            tensor = tensor.to(result.device)
+        return _with_rank(tensor, len(result.shape)) if operand.depends else tensor
 
-        steps = len(self._known[self._trace.inputs[0]])
-        at_all_times = torch.vmap(at_one_time, chunk_size=chunk if chunk < steps else None)
-        self._known.update(zip(kept, at_all_times(*given.values()), strict=True))
+    def _for_each_step(self, value: Value) -> Tensor:
+        if value.depends:
+            return self._known[value]
+        return self._given[value].expand(self._sizes.steps, *[-1] * len(value.shape))
+
+    def _for_one_step(self, value: Value, call: Call) -> tuple[Any, ...]:
+        varying = list(dict.fromkeys(v for v in call.inputs() if v.depends))
+
+        def argument(v: Value) -> Any:
+            return _Now(varying.index(v), v.is_number) if v.depends else self._given[v]
+
+        function = call.function
+        if call.name == "tensor":
+            function = functools.partial(_nested, dtype=value.dtype, device=value.device)
+        elif function is None:
+            raise self._locate(call.entry, "cannot be computed for all steps at once")
+        tables = [self._known[v] for v in varying]
+        args, kwargs = self.bound((call.args, call.kwargs), argument)
+        return function, args, kwargs, value.output, tables, self.bound(value.shape)
+
+    def _one_by_one(self, value: Value, call: Call) -> Tensor:
+        name = str(self._locate(call.entry, "")).strip()
+        arguments: Any = (*self._for_one_step(value, call), value.dtype, name)
+        return _step_by_step(*arguments)
 
 
-def _is_cheap(value: Traced) -> bool:
-    assert value.call is not None
-    is_simple = value.call.name in ELEMENTWISE or value.call.name == "reshape"
-    return is_simple and value.depends == Depends.TIME and value.shape.numel() == 1
+class _Now:
+    """Stands for one step's entry in the table at this position."""
+
+    def __init__(self, position: int, is_number: bool) -> None:
+        self.position, self.is_number = position, is_number
 
 
-def _common_dtype(call: Call) -> torch.dtype | None:
-    """What mixed floats are promoted to. vmap gets it wrong, since t no longer has rank 0."""
+@as_one_call
+def _under_vmap(
+    function: Any, args: Any, kwargs: Any, output: int | None, tables: list[Tensor], shape: Any
+) -> Tensor:
+    def at_one_time(*now: Tensor) -> Tensor:
+        own, keywords = substitute((args, kwargs), _Now, lambda item: now[item.position])
+        result = function(*own, **keywords)
+        return (result if output is None else result[output]).reshape(shape)
+
+    return torch.vmap(at_one_time)(*tables)
+
+
+@as_one_call
+def _step_by_step(
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    output: int | None,
+    tables: list[Tensor],
+    shape: Any,
+    dtype: torch.dtype,
+    name: str,
+) -> Tensor:
+    results = []
+    for now in zip(*(table.unbind() for table in tables), strict=True):
+        own, keywords = substitute(
+            (args, kwargs),
+            _Now,
+            lambda item, now=now: (
+                now[item.position].item() if item.is_number else now[item.position]
+            ),  # type: ignore[misc]
+        )
+        result = function(*own, **keywords)
+        results.append(result if output is None else result[output])
+        if (results[-1].shape, results[-1].dtype) != (shape, dtype):
+            raise NotFusableError(f"{name} has a shape that depends on t", "Use a mask instead.")
+    return torch.stack(results)
+
+
+def _with_rank(table: Tensor, rank: int) -> Tensor:
+    """With new axes after that of the steps, as broadcasting would add them to each entry."""
+    missing = rank + 1 - table.dim()
+    return table[(slice(None), *[None] * missing)] if missing else table
+
+
+def _common_dtype(call: Call, result: Value) -> torch.dtype | None:
+    """What mixed floats are promoted to. That depends on ranks, which the steps' axis changes."""
     floats = [value for value in call.inputs() if value.dtype.is_floating_point]
-    is_elementwise = call.name in ELEMENTWISE or call.name in ("max", "min")
-    if (
-        not is_elementwise
-        or call.name == "masked_fill"
-        or len({value.dtype for value in floats}) < 2
-    ):
-        return None
-    deciding = [value for value in floats if value.shape] or floats
-    return functools.reduce(torch.promote_types, [value.dtype for value in deciding])
+    if result.dtype != torch.bool or not floats:
+        return result.dtype if result.dtype.is_floating_point else None
+    tensors = [value for value in floats if not value.is_number]
+    deciding = [value.dtype for value in [v for v in tensors if v.shape] or tensors]
+    return functools.reduce(torch.promote_types, deciding or [torch.get_default_dtype()])
 
 
-def _mixes_index_kinds(index: Any) -> bool:
+def _mixes_indices(index: Any) -> bool:
     """Under vmap an integer of t is an array index, and beside another it moves axes."""
-    parts = [
-        part for part in (index if isinstance(index, tuple) else ()) if not isinstance(part, _BASIC)
-    ]
-    is_integer = [isinstance(part, Traced) and not part.shape for part in parts]
-    return any(is_integer) and not all(is_integer)
+    parts = index if isinstance(index, tuple) else ()
+    arrays = [p for p in parts if isinstance(p, list) or (isinstance(p, Value) and p.shape)]
+    return bool(arrays) and any(value.depends and not value.shape for value in leaves(parts))
 
 
-def _repeat(value: Traced, now: dict[Traced, Tensor]) -> Tensor:
-    call = value.call
-    assert call is not None
-    if call.name in ("getitem", "setitem") and _mixes_index_kinds(call.args[1]):
-        raise call.refusal("indexes by t and by a list or tensor at once", "Index in two steps.")
-    dtype = _common_dtype(call)
-
-    def tensor(arg: Traced) -> Tensor:
-        found = now[arg] if arg.depends else arg.constant
-        assert found is not None
-        return found.to(dtype) if dtype and arg.dtype.is_floating_point else found
-
-    args, kwargs = substitute((call.args, call.kwargs), Traced, tensor)
-    try:
-        result = call.function(*args, **kwargs)
-    except Exception as error:
-        raise NotFusableError(f"{call} cannot be computed for all steps at once") from error
-    result = result if value.output is None else result[value.output]
-    if result.shape != value.shape:
-        raise call.refusal("has a shape that depends on t")
-    return result.to(value.dtype)
+def _nested(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """torch.tensor(data), in a form that vmap can run."""
+    if isinstance(data, Tensor):
+        return data.detach().to(device, dtype)
+    if isinstance(data, list | tuple):
+        return torch.stack([_nested(part, dtype, device).squeeze() for part in data])
+    return torch.tensor(data, dtype=dtype, device=device)

@@ -1,18 +1,32 @@
-"""What one call of f or g did, as the recorder saw it."""
+"""A structure as a graph of values, with what stands in the way of fusing it.
+
+It is a function of the structure alone, so it is made once and holds no tensor.
+"""
 
 from __future__ import annotations
 
 import enum
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastsde.errors import NotFusableError
+from fastsde.capture import spelling
+from fastsde.capture.recording import Slot, Structure
+from fastsde.program.functions import ELEMENTWISE
+from fastsde.program.moves import MOVES
+from fastsde.program.tensor_functions import FUNCTIONS
+
+TRANSFORMS = ("enter_vmap", "leave_vmap", "wrap", "grad")
+FUSABLE = frozenset(
+    [*ELEMENTWISE, *MOVES, *FUNCTIONS, *TRANSFORMS, "reshape", "expand", "convert", "fill"]
+)
+_EFFECTS = ("register_hook", "retain_grad", "backward", "grad_fn", "data", "set")
+_CHANGES_SHAPE = ("squeeze", "unsqueeze", "t", "transpose", "detach", "resize")
+_OUT_OF_PLACE = "Use out-of-place operations."
 
 
 class Depends(enum.IntEnum):
@@ -23,149 +37,356 @@ class Depends(enum.IntEnum):
     STATE = 2
 
 
-class Location(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.line}"
-
-
 @dataclass(eq=False, slots=True)
 class Call:
-    # Without the underscores of in-place and operator forms.
     name: str
-    function: Callable[..., Any]
-    # With a Traced in place of each tensor.
+    function: Any
+    # With a Value in place of each tensor, and of each number that is data.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    location: Location
+    # Its position in the log.
+    entry: int
+    grad_enabled: bool
 
-    def __str__(self) -> str:
-        return f"{self.name} at {self.location}"
-
-    def refusal(self, problem: str, advice: str = "") -> NotFusableError:
-        return NotFusableError(f"{self} {problem}", advice, is_located=True)
-
-    def inputs(self) -> list[Traced]:
-        return leaves(self.args) + leaves(self.kwargs) if self.kwargs else leaves(self.args)
+    def inputs(self) -> list[Value]:
+        return leaves((self.args, self.kwargs))
 
 
 @dataclass(eq=False, slots=True)
-class Traced:
-    """One value of a tensor: writing to the tensor makes another."""
-
+class Value:
     depends: Depends
-    shape: torch.Size
+    shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    # None for t, y and tensors from outside.
+    requires_grad: bool = False
+    # Its position in the recording's tensors or, if `is_number`, in its numbers.
+    index: int = -1
+    is_number: bool = False
+    is_zero: bool = False
+    # None for t, y and what came from outside.
     call: Call | None = None
     # Which of the call's results, if it has several.
     output: int | None = None
-    # The tensor itself, with its autograd history, if it depends on nothing.
-    constant: Tensor | None = None
-
-    @property
-    def row_width(self) -> int:
-        return math.prod(self.shape[1:])
 
 
-class Guard(NamedTuple):
-    """Python read `outcome` from a function of t. The trace holds while that stays so."""
-
-    value: Traced
-    outcome: bool | int
-    call: Call
+class Obstacle(NamedTuple):
+    entry: int
+    problem: str
+    advice: str = ""
 
 
 @dataclass
 class Trace:
     # t, y, and for a product the noise.
-    inputs: list[Traced]
-    values: list[Traced] = field(default_factory=list)
-    guards: list[Guard] = field(default_factory=list)
-    results: list[Traced] = field(default_factory=list)
-    noise_channels: int | None = None
-    # The tensors that came from outside.
-    given: list[Tensor] = field(default_factory=list)
-
-    def fingerprint(self) -> str:
-        """The calls, their lines and all their arguments but the values of tensors."""
-        numbers = {value: i for i, value in enumerate(self.inputs + self.values)}
-
-        def number(value: Traced) -> complex:
-            # Imaginary, so as to differ from an integer argument.
-            return 1j * numbers.setdefault(value, len(numbers))
-
-        calls = [
-            (v.call.name, v.call.location.line, v.call.args, v.call.kwargs)
-            for v in self.values
-            if v.call
-        ]
-        guards = [guard[:2] for guard in self.guards]
-        files = {v.call.location.file for v in self.values if v.call}
-        return repr((sorted(files), substitute((calls, guards, self.results), Traced, number)))
+    inputs: list[Value]
+    grad_enabled: bool
+    values: list[Value] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    # The calls that hand a function of t, or a constant, to Python.
+    escapes: list[Call] = field(default_factory=list)
+    obstacles: list[Obstacle] = field(default_factory=list)
+    # Whether Python was told that a function of the state needs no gradient.
+    saw_no_gradient: bool = False
+    # What decides the compiled step, and what that step reads: see `signature`.
+    signature: Any = None
 
 
-_SEQUENCES = (tuple, list)
-_PLAIN = frozenset(
-    [int, float, bool, str, type(None), type(...), torch.Size, torch.dtype, torch.device]
-)
-
-
-def substitute(item: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """`item` with each instance of `kind` replaced, through lists, tuples, dicts and slices."""
-    if isinstance(item, _SEQUENCES) and type(item) is not torch.Size:
-        # The innermost loop of capture, so it settles the common cases without recursion.
-        parts = []
-        for part in item:
-            if isinstance(part, kind):
-                part = replace(part)
-            elif type(part) not in _PLAIN:
-                part = substitute(part, kind, replace)
-            parts.append(part)
-        return parts if isinstance(item, list) else tuple(parts)
+def substitute(item: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """`item` with each instance of `kind` changed, through lists, tuples, dicts and slices."""
     if isinstance(item, kind):
-        return replace(item)
+        return change(item)
+    if isinstance(item, list | tuple):
+        parts = [substitute(part, kind, change) for part in item]
+        return parts if isinstance(item, list) else tuple(parts)
     if isinstance(item, dict):
-        return item and dict(zip(item, substitute(list(item.values()), kind, replace), strict=True))
+        return {key: substitute(part, kind, change) for key, part in item.items()}
     if isinstance(item, slice):
-        return slice(*substitute((item.start, item.stop, item.step), kind, replace))
+        return slice(*substitute((item.start, item.stop, item.step), kind, change))
     return item
 
 
-def leaves(item: Any) -> list[Traced]:
-    found: list[Traced] = []
-    substitute(item, Traced, found.append)
+def leaves(item: Any) -> list[Value]:
+    found: list[Value] = []
+    substitute(item, Value, found.append)
     return found
 
 
-def first_difference(first: Trace, second: Trace) -> str | None:
-    """Where two traces of one function disagree, in words."""
-    twins = dict(zip(second.inputs + second.values, first.inputs + first.values, strict=False))
+def ancestors(values: Iterable[Value]) -> set[Value]:
+    found, pending = set(), list(values)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += value.call.inputs() if value.call else []
+    return found
 
-    def same(a: Any, b: Any) -> bool:
-        if type(a) is not type(b):
-            return False
-        if type(a) is Traced:
-            return twins.get(b) is a or (a.constant is not None and a.constant is b.constant)
-        if isinstance(a, _SEQUENCES):
-            return len(a) == len(b) and all(map(same, a, b))
-        if isinstance(a, dict):
-            return not (a or b) or same(list(a.items()), list(b.items()))
-        if isinstance(a, slice):
-            return same((a.start, a.stop, a.step), (b.start, b.stop, b.step))
-        equal: Any = a is b or a == b
-        return bool(equal.all() if hasattr(equal, "all") else equal or (a != a and b != b))
 
-    for a, b in zip(first.values, second.values, strict=False):
-        assert a.call is not None
-        assert b.call is not None
-        alike = (a.shape, a.dtype, a.call.name) == (b.shape, b.dtype, b.call.name)
-        if not (alike and same(a.call.args, b.call.args) and same(a.call.kwargs, b.call.kwargs)):
-            return str(a.call)
-    summaries = [
-        (len(t.values), t.results, [guard[:2] for guard in t.guards]) for t in (first, second)
-    ]
-    return None if same(*summaries) else "its result"
+class Variation(NamedTuple):
+    """How a recording's data differ from the plain case, in which each is any constant."""
+
+    zeros: tuple[bool, ...]
+    # As in Recording.
+    handed_on: tuple[tuple[int, int], ...]
+    varying_tensors: tuple[int, ...]
+    varying_numbers: tuple[int, ...]
+
+
+class _Refused(Exception):
+    pass
+
+
+class Parser:
+    def __init__(self, structure: Structure, variation: Variation) -> None:
+        self._structure, self._variation = structure, variation
+        self._slots: dict[int, Value] = {}
+        self._numbers = itertools.count()
+        self._stale: set[Value] = set()
+        self._handed: dict[int, Value] = {}
+        # Values made from a tensor before it was told to require a gradient.
+        self._early: set[Value] = set()
+        self._grad_enabled = structure.grad_enabled
+        kinds = (Depends.TIME, Depends.STATE, Depends.STATE)[: structure.input_count]
+        inputs = [self._new(number, kind) for number, kind in enumerate(kinds)]
+        self._trace = Trace(inputs, structure.grad_enabled)
+
+    def parse(self) -> Trace:
+        trace = self._trace
+        for entry, (function, arguments, keywords, outputs, rewritten) in enumerate(
+            self._structure.calls
+        ):
+            half = len(keywords) // 2
+            args, values = (
+                tuple(map(self._argument, part)) for part in (arguments, keywords[half:])
+            )
+            name = function if isinstance(function, str) else spelling.describe(function).name
+            kwargs = dict(zip(keywords[:half], values, strict=True))
+            call = Call(name, function, args, kwargs, entry, self._grad_enabled)
+            try:
+                self._call(call, outputs, rewritten)
+            except _Refused as refusal:
+                trace.obstacles.append(Obstacle(entry, *refusal.args))
+                depends = max([Depends.NOTHING, *(value.depends for value in call.inputs())])
+                for slot in [s for _, s in (*_each(outputs), *(rewritten or ()))]:
+                    if slot.number not in self._slots:
+                        self._new(slot.number, depends)
+        trace.results = list(map(self._argument, self._structure.results))
+        if not self._stale.isdisjoint(trace.results):
+            problem = "is followed by a result that was changed through a view"
+            trace.obstacles.append(Obstacle(entry, problem, _OUT_OF_PLACE))
+        return trace
+
+    def _new(self, number: int, depends: Depends) -> Value:
+        shape, dtype, device, requires_grad, _ = self._structure.tensors[number]
+        self._slots[number] = Value(depends, tuple(shape), dtype, device, requires_grad, number)
+        return self._slots[number]
+
+    def _argument(self, part: Any) -> Any:
+        if isinstance(part, Slot):
+            varies = part.number in self._variation.varying_tensors
+            return self._slots.get(part.number) or self._new(part.number, Depends(varies))
+        if part is int or part is float:
+            index = next(self._numbers)
+            maker = dict(self._variation.handed_on).get(index)
+            dtype = torch.int64 if part is int else torch.float64
+            depends = Depends(index in self._variation.varying_numbers)
+            value = Value(depends, (), dtype, torch.device("cpu"), index=index, is_number=True)
+            value.is_zero = not depends and self._variation.zeros[index]
+            if maker in self._handed:
+                value.depends, value.is_zero = Depends.TIME, False
+                value.call = Call("number", None, (self._handed[maker],), {}, maker, False)
+                self._trace.values.append(value)
+            return value
+        if not isinstance(part, tuple):
+            return part
+        kind, *rest = part
+        if kind in (bool, float, object):
+            return _Unknown(*rest) if kind is object else kind(*rest)
+        parts = list(map(self._argument, rest))
+        return slice(*parts) if kind is slice else kind(parts)
+
+    def _call(self, call: Call, outputs: Any, rewritten: Any) -> None:
+        name, used = call.name, _value_arguments(call)
+        depends = max([Depends.NOTHING, *(value.depends for value in used)])
+        if name == "_set_grad_enabled":
+            self._grad_enabled = call.args[0]
+            return
+        if not self._stale.isdisjoint(used):
+            raise _Refused("reads a tensor that was changed through a view", _OUT_OF_PLACE)
+        for value in call.inputs():
+            kind = None if value.is_number else self._structure.tensors[value.index][4]
+            if kind not in (None, Tensor, nn.Parameter):
+                raise _Refused(f"takes a {kind.__name__}")
+        if name in _EFFECTS or (name in ("reads_grad", "is_leaf") and depends):
+            raise _Refused("uses autograd's own state", "Use autograd.grad, or .detach().")
+        if name in ("requires_grad", "reads_requires_grad"):
+            self._gradient_flag(call, depends, outputs)
+            return
+        if not (results := list(_each(outputs))):
+            if rewritten is None:
+                self._escape(call, depends)
+            return
+        if name == "enter_vmap" or (name == "dropout" and results[0][1].number not in self._slots):
+            depends = Depends.STATE
+        if rewritten:
+            self._check_write(call)
+        for output, slot in results:
+            if known := self._slots.get(slot.number):
+                # Handed back as it came, like x.to(x.dtype). That must not have depended on t.
+                if known.depends < depends and name != "broadcast_tensors":
+                    raise _Refused("chooses between tensors by t or the state")
+                continue
+            value = self._new(slot.number, depends)
+            value.call, value.output = _respell(call, value, output, rewritten is not None)
+            if name == "broadcast_tensors":
+                value.depends = value.call.args[0].depends
+            if value.depends == Depends.STATE and value.call.name not in FUSABLE:
+                raise _Refused(*_unfusable(name))
+            if value.depends:
+                substitute((value.call.args, value.call.kwargs), _Unknown, _Unknown.refuse)
+            self._trace.values.append(value)
+        if name == "grad" and not self._early.isdisjoint(ancestors(leaves(call.args[0]))):
+            raise _Refused("follows a late requires_grad", "Set requires_grad before any use.")
+        for old, new in rewritten or ():
+            if new.number not in self._slots:
+                self._write_through(call, value, self._slots[old.number], new.number)
+
+    def _gradient_flag(self, call: Call, depends: Depends, outcome: Any) -> None:
+        if call.name == "reads_requires_grad":
+            self._trace.saw_no_gradient |= depends == Depends.STATE and not outcome
+        elif depends:
+            if not all([*call.args[1:], *call.kwargs.values()]):
+                raise _Refused("switches a gradient off in place", "Use .detach().")
+            users = (v for v in self._trace.values if v.call and call.args[0] in v.call.inputs())
+            self._early.update(v for v in users if v.call and v.call.name != "detach")
+
+    def _escape(self, call: Call, depends: Depends) -> None:
+        if depends == Depends.STATE:
+            raise _Refused(
+                "hands the state to Python", "Use torch.where in place of a branch on y."
+            )
+        if depends and (call.name not in spelling.ESCAPES or len(call.inputs()) > 1):
+            raise _Refused("hands t to Python in a way that cannot be followed", "Use float(t).")
+        if depends and any(call.entry == maker for _, maker in self._variation.handed_on):
+            self._handed[call.entry] = call.args[0]
+        else:
+            self._trace.escapes.append(call)
+
+    def _check_write(self, call: Call) -> None:
+        if call.name in _CHANGES_SHAPE:
+            raise _Refused("changes a tensor's shape or history in place", _OUT_OF_PLACE)
+        if call.args[0].requires_grad and not call.grad_enabled and self._trace.grad_enabled:
+            raise _Refused("writes under no_grad to a tensor with a gradient", _OUT_OF_PLACE)
+
+    def _write_through(self, write: Call, written: Value, before: Value, slot: int) -> None:
+        """Another tensor in the memory that was written to. It can be followed if it is constant,
+        or if it is x and the write was to x[index].
+        """
+        after, view = self._new(slot, max(before.depends, written.depends)), write.args[0].call
+        if after.depends:
+            if view and view.name == "getitem" and view.args[0] is before not in self._stale:
+                args = (before, view.args[1], written)
+                after.call = replace(
+                    write, name="setitem", function=with_item, args=args, kwargs={}
+                )
+                self._trace.values.append(after)
+            else:
+                self._stale.add(after)
+
+
+class _Unknown(NamedTuple):
+    kind: str
+
+    def refuse(self) -> None:
+        raise _Refused(f"takes a {self.kind}")
+
+
+def _each(outputs: Any) -> Iterator[tuple[int | None, Slot]]:
+    pairs = enumerate(outputs) if isinstance(outputs, tuple) else [(None, outputs)]
+    return ((position, slot) for position, slot in pairs if isinstance(slot, Slot))
+
+
+def _unfusable(name: str) -> tuple[str, str]:
+    advice = {
+        "tensor": "Use torch.stack, which also passes gradients.",
+        "max": "Use torch.amax, or torch.maximum.",
+        "min": "Use torch.amin, or torch.minimum.",
+    }.get(name, "Write it with the operations listed in docs/from-torchsde.md.")
+    return "is not among the operations on the state that can be fused", advice
+
+
+def _value_arguments(call: Call) -> list[Value]:
+    """The arguments whose values matter, unlike those that lend only a shape or a dtype."""
+    if call.name in ("new_tensor", "fill", "copy", "zero") or (
+        call.name in spelling.FILLS and call.name.endswith("_like") | call.name.startswith("new_")
+    ):
+        return leaves((call.args[1:], {k: v for k, v in call.kwargs.items() if k != "input"}))
+    lends = call.name.endswith("_as") or call.name in spelling.CONVERSIONS
+    return call.inputs()[:1] if lends else call.inputs()
+
+
+def _respell(call: Call, result: Value, output: int | None, in_place: bool) -> tuple[Call, Any]:
+    """The same call out of place. For "reshape", "expand", "convert" and "fill", only the source
+    is left, since the result's shape and dtype say the rest.
+    """
+    name, args, kwargs = call.name, call.args, call.kwargs
+
+    def becomes(new_name: str, source: Any) -> tuple[Call, None]:
+        sizes = [value for value in _value_arguments(call) if value not in leaves(source)]
+        if any(value.depends for value in sizes) and name != "broadcast_tensors":
+            raise _Refused("takes a size that depends on t or the state", "Use a mask instead.")
+        return replace(call, name=new_name, function=None, args=(source,), kwargs={}), None
+
+    if name in spelling.LITERALS:
+        data = kwargs["data"] if "data" in kwargs else args[name == "new_tensor"]
+        is_tensor = isinstance(data, Value) and not data.is_number
+        return becomes("convert" if name == "as_tensor" and is_tensor else "tensor", data)
+    if name in spelling.FILLS or name == "fill":
+        number = spelling.FILLS.get(name)
+        if number is None:
+            number = kwargs.get("fill_value", kwargs.get("value", args[-1] if args else None))
+        # Unlike full and its kin, fill_ passes a gradient to its value.
+        return becomes("expand" if name == "fill" and isinstance(number, Value) else "fill", number)
+    if name in ("copy", "broadcast_tensors"):
+        return becomes("expand", args[1] if output is None else leaves(args)[output])
+    source: Any = args[0] if args else kwargs.get("input")
+    if name in spelling.CONVERSIONS:
+        return becomes("convert", source)
+    if name in spelling.EXPANSIONS or (name in ("repeat", "tile") and _broadcasts(source, result)):
+        return becomes("expand", source)
+    if name in spelling.RESHAPES:
+        if result.dtype != source.dtype:
+            raise _Refused("reads a tensor's bits as another dtype")
+        return becomes("reshape", source)
+    if name in ("max", "min") and len(args) == 2 and isinstance(args[1], Value):
+        return replace(call, name=f"{name}imum"), output
+    return (_out_of_place(call, bool(result.depends)) if in_place else call), output
+
+
+def _broadcasts(source: Value, result: Value) -> bool:
+    return all(a in (1, b) for a, b in zip(source.shape[::-1], result.shape[::-1], strict=False))
+
+
+def _out_of_place(call: Call, is_needed: bool) -> Call:
+    function = call.function
+    kwargs = {key: value for key, value in call.kwargs.items() if key != "inplace"}
+    if call.name == "setitem":
+        target, index, value = call.args
+        is_mask = isinstance(index, Value) and (index.dtype, index.shape) == (
+            torch.bool,
+            target.shape,
+        )
+        if is_mask and getattr(value, "shape", ()) == ():
+            return replace(call, name="masked_fill", function=torch.masked_fill)
+        function = with_item
+    elif "inplace" not in call.kwargs:
+        function = getattr(Tensor, call.name, None) or getattr(torch.nn.functional, call.name, None)
+        if function is None and is_needed:
+            raise _Refused("writes in place, and has no other form", _OUT_OF_PLACE)
+    return replace(call, function=function, kwargs=kwargs)
+
+
+def with_item(target: Tensor, index: Any, value: Any) -> Tensor:
+    # Under vmap, the copy must be batched whenever the value is.
+    is_tensor = isinstance(value, Tensor)
+    copy = target + value.new_zeros((), dtype=target.dtype) if is_tensor else target.clone()
+    copy[index] = value
+    return copy

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ def find(experiment: Experiment, times: Tensor, lipschitz: Any, sigma: Any) -> B
     ):
         raise ValueError(f"lipschitz must be one finite number, not {lipschitz!r}.")
     model, growth = experiment.sde, 0.0
-    is_built_in = isinstance(model, ControlledSDE) and experiment.equation.takes_symbols
+    is_built_in = isinstance(model, ControlledSDE) and experiment.equation.known
     sigmas: Tensor | None = None
     if sigma is not None:
         sigmas = _checked_sigma(experiment, sigma)
@@ -104,7 +104,7 @@ def _worst_direction(variances: Tensor, gain: float) -> Tensor:
 
 
 def _gamma_lipschitz(model: ControlledSDE) -> float:
-    first, *rest = (widened(layer.weight) for layer in model._stacks()["drift_layers"])
+    first, *rest = (widened(cast(Tensor, layer.weight)) for layer in model.drift_layers)
     start = 2 * model.frequencies * model._drift_sees_time
     weights = [first[:, start : start + model.hidden_channels], *rest]
     if not all(weight.isfinite().all() for weight in weights):

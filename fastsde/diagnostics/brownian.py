@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsde.solver.noise import from_normals
+from fastsde.brownian import from_normals
 
 
 class SharedPath:

@@ -12,7 +12,7 @@ from fastsde.diagnostics.brownian import SharedPath
 from fastsde.diagnostics.experiment import (
     Experiment,
     Readout,
-    Settings,
+    ToolOptions,
     experiment_on,
     standard_error,
 )
@@ -97,7 +97,7 @@ def discretisation_error(
         reference_dt: The step of the solve that stands for the truth. By default, min(dts) / 16.
         relative: Whether to divide each error by the size of what it is the error of.
     """
-    settings = Settings(samples, method, options, names, noise_channels, backend, seed, readout)
+    settings = ToolOptions(samples, method, options, names, noise_channels, backend, seed, readout)
     with experiment_on(sde, y0, ts, settings) as experiment:
         ends = experiment.ts[[0, -1]]
         sizes = _step_sizes(float(ends[1] - ends[0]), dts, reference_dt)

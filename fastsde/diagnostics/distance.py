@@ -10,7 +10,7 @@ from torch import Tensor
 from fastsde.diagnostics.experiment import (
     Experiment,
     Readout,
-    Settings,
+    ToolOptions,
     experiment_on,
     standard_error,
     step_size,
@@ -104,7 +104,7 @@ def output_distance(
             f"perturbed must be like the clean input, {_describe(y0)}, "
             f"but is {_describe(perturbed)}."
         )
-    settings = Settings(samples, method, options, names, noise_channels, backend, seed, readout)
+    settings = ToolOptions(samples, method, options, names, noise_channels, backend, seed, readout)
     dt = step_size(sde, y0, dt)
     with experiment_on(sde, y0, ts, settings) as first:
         first.plan(may_stack=perturbed_sde is None)

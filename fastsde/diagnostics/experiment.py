@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastsde.capture.watch import Watch
+from fastsde.capture.places import restore, state_of
+from fastsde.capture.recorder import Recorder
 from fastsde.diagnostics.precise import PreciseSolver, call_as_given, widened
 from fastsde.models.base import ControlledSDE
 from fastsde.models.control import ControlPath
-from fastsde.precision import without_autocast
-from fastsde.solver import equation, fused, grid, problem
+from fastsde.precision import without_autocast, working_dtype
+from fastsde.solver import equation, grid, problem
 from fastsde.solver.grid import Grid
+from fastsde.solver.record import Recorded
+from fastsde.solver.run import Fused
 from fastsde.solver.sdeint import DEFAULT_DT
 
 Readout = Callable[[Tensor], Tensor]
@@ -28,7 +31,7 @@ _MAX_SAMPLES = 1_000_000
 _NUMBERS_PER_PIECE = 1 << 21
 
 
-class Settings(NamedTuple):
+class ToolOptions(NamedTuple):
     """The options that all tools take."""
 
     samples: int | None
@@ -42,19 +45,14 @@ class Settings(NamedTuple):
 
 
 class Snapshot:
-    """Torch's generators, and whatever some functions can change: counters, buffers and so on."""
+    """The present state of some counters, buffers, generators and so on."""
 
-    def __init__(self, functions: Iterable[Any], device: torch.device) -> None:
-        self._watch = Watch()
-        for function in functions:
-            self._watch.add(function)
-        self._watch.add_buffers()
-        self._generators = [(each, each.get_state()) for each in _generators(device)]
+    def __init__(self, targets: Iterable[Any]) -> None:
+        self._states = [(target, state_of(target)) for target in targets]
 
     def restore(self) -> None:
-        self._watch.restore()
-        for generator, state in self._generators:
-            generator.set_state(state)
+        for target, state in self._states:
+            restore(target, state)
 
 
 class Experiment:
@@ -64,12 +62,25 @@ class Experiment:
     """
 
     def __init__(
-        self, sde: Any, y0: Tensor, ts: Tensor, settings: Settings, grad_mode: bool
+        self,
+        sde: Any,
+        y0: Tensor,
+        ts: Tensor,
+        settings: ToolOptions,
+        grad_mode: bool,
+        scope: contextlib.ExitStack,
     ) -> None:
+        self.scope = scope
         self._grad_mode = grad_mode
         self.sde, self.y0, self.ts, self.settings = sde, y0, ts, settings
         self.batch, self.copies, self.samples = len(y0), 1, 1
         self.equation = equation.read(sde, y0, settings.names)
+        # What the SDE and the readout are seen to change.
+        self._changed = [*_generators(y0.device), *self._probe_for_effects()]
+        self.as_found = self.snapshot()
+
+    def prepare(self) -> None:
+        settings, y0 = self.settings, self.y0
         self._learn_noise_channels()
         method = settings.method or problem.default_method(self.equation)
         if method == "log_ode":
@@ -77,6 +88,27 @@ class Experiment:
         self.scheme = problem.choose_scheme(self.equation, method, settings.options, None)
         self._seeds = torch.Generator().manual_seed(settings.seed)
         self._seed = problem.as_seed(settings.seed, y0.device)
+
+    def _probe_for_effects(self) -> Iterator[Any]:
+        sde, readout = self.equation, self.settings.readout
+        channels = {"diagonal": self.y0.shape[1], "scalar": 1}.get(sde.noise_type)
+        calls = [] if sde.known else [(name, f) for name, f in sde.functions.items() if name != "h"]
+        for name, function in [*calls, *[("readout", lambda t, y: readout(y))] * bool(readout)]:  # type: ignore[misc]
+            inputs = [
+                self.ts[0].clone(),
+                self.y0.detach().clone().requires_grad_(self.y0.requires_grad),
+            ]
+            recorder = Recorder(probe=True)
+            # A faulty function raises again, with its own message, when it is called in earnest.
+            with contextlib.suppress(Exception), torch.set_grad_enabled(self._grad_mode):
+                if name.endswith("prod"):
+                    inputs.append(
+                        self.y0.new_ones(self.batch, channels or self.settings.noise_channels or 1)
+                    )
+                result = recorder.run(function, inputs)
+                if name in ("g", "f_and_g"):
+                    channels = (result if name == "g" else result[1]).shape[-1]
+            yield from (target for target, _ in recorder.monitor.saved)
 
     def _learn_noise_channels(self) -> None:
         sde, y0 = self.equation, self.y0
@@ -117,24 +149,26 @@ class Experiment:
         self.samples, self.copies = samples, copies
         if copies > 1:
             self.y0 = self.y0.repeat(copies, 1).detach().requires_grad_(self.y0.requires_grad)
-            _stack_path(self.sde, copies)
+            self.scope.enter_context(_stacked_path(self.sde, copies))
             self.equation = equation.read(self.sde, self.y0, self.settings.names)
             self._learn_noise_channels()
 
     def _can_stack(self, copies: int) -> bool:
         """Whether rows are independent, and nothing in the SDE is sized for this batch."""
-        if self.equation.takes_symbols:
+        if self.equation.known:
             return True
-        before = Snapshot([self.sde, *self.equation.functions.values()], self.y0.device)
+        before = self.snapshot()
         # At no special time or state, where a context could drop out of f and g.
         t, y0 = self.ts[0].lerp(self.ts[-1], 0.37), self.y0.detach() + torch.rand_like(self.y0)
         try:
             alone = self._evaluate(t, y0)
             stacked = y0.repeat(copies, 1)
-            _stack_path(self.sde, copies)
-            task = self._problem(grid.through(self.ts[[0, -1]], y0.device), None)
-            fused.Tracing(task._replace(y0=stacked))
-            together = self._evaluate(t, stacked).unflatten(0, (copies, -1))
+            with _stacked_path(self.sde, copies):
+                task = self._problem(grid.through(self.ts[[0, -1]], y0.device), None)
+                Fused(Recorded(task._replace(y0=stacked), is_probe=True), "torch").pieces(
+                    task.grid, True
+                )
+                together = self._evaluate(t, stacked).unflatten(0, (copies, -1))
             return torch.allclose(together, alone, rtol=1e-3, atol=1e-5)
         except Exception:  # Any failure on a batch that the user never gave only means "no".
             return False
@@ -195,7 +229,9 @@ class Experiment:
         return [found[role] for role in ("y", *self.scheme.extra_state)]
 
     def _problem(self, steps: Grid, bm: Any) -> problem.Problem:
-        return problem.Problem(self.equation, self.scheme, self.y0, steps, bm, self._seed)
+        return problem.Problem(
+            self.equation, self.scheme, self.y0, steps, bm, self._seed, working_dtype(self.y0.dtype)
+        )
 
     def solver(self, steps: Grid, bm: Any = None) -> PreciseSolver:
         return PreciseSolver(
@@ -203,7 +239,7 @@ class Experiment:
         )
 
     def snapshot(self) -> Snapshot:
-        return Snapshot([*self.equation.functions.values(), self.settings.readout], self.y0.device)
+        return Snapshot(self._changed)
 
     def output(self, y: Tensor) -> Tensor:
         """(rows, outputs): the readout of the states y."""
@@ -233,38 +269,34 @@ def step_size(sde: Any, y0: Any, dt: float | None) -> float | None:
 
 
 @contextlib.contextmanager
-def experiment_on(sde: Any, y0: Any, ts: Any, settings: Settings) -> Iterator[Experiment]:
+def experiment_on(sde: Any, y0: Any, ts: Any, settings: ToolOptions) -> Iterator[Experiment]:
     problem.check_backend(settings.backend)
     if problem.as_seed(settings.seed, torch.device("cpu")) is None:
         raise TypeError("seed must be an integer, not None.")
     settings = settings._replace(seed=int(settings.seed))
     if not is_model_input(sde, y0):
         y0 = problem.check_initial_state(y0)
-    if isinstance(sde, ControlledSDE) and sde._is_unmodified():
-        sde = sde._with_path(sde._path)
-    names = ["f", "g", "f_and_g", "g_prod", "f_and_g_prod", *(settings.names or {}).values()]
-    functions = [getattr(sde, name, None) for name in names]
-    as_found = Snapshot([sde, *functions, settings.readout], y0.device)
     grad_mode = torch.is_grad_enabled()
-    try:
-        with torch.no_grad(), without_autocast(y0):
-            if is_model_input(sde, y0):
-                sde._path = ControlPath.checked(y0, ts, sde.input_channels)
-                y0, ts = sde._first_state(y0), sde._path.times
-                settings = settings._replace(method=settings.method or sde._default_method)
-            ts = grid.as_times(ts, y0).to(y0.device)
-            _check_start(sde, y0, ts)
-            y0 = y0.detach().clone().requires_grad_(y0.requires_grad)
-            experiment = Experiment(sde, y0, ts, settings, grad_mode)
-            experiment.check_repeatable()
-            yield experiment
-    finally:
-        as_found.restore()
+    with torch.no_grad(), without_autocast(y0), contextlib.ExitStack() as scope:
+        if is_model_input(sde, y0):
+            path = ControlPath.checked(y0, ts, sde.input_channels)
+            scope.enter_context(sde._reading(path))
+            y0, ts = sde._first_state(y0), path.times
+            settings = settings._replace(method=settings.method or sde._default_method)
+        ts = grid.as_times(ts, y0).to(y0.device)
+        _check_start(sde, y0, ts)
+        y0 = y0.detach().clone().requires_grad_(y0.requires_grad)
+        experiment = Experiment(sde, y0, ts, settings, grad_mode, scope)
+        scope.callback(experiment.as_found.restore)
+        experiment.prepare()
+        experiment.check_repeatable()
+        yield experiment
 
 
-def _stack_path(sde: Any, copies: int) -> None:
-    if isinstance(sde, ControlledSDE) and (path := sde._path):
-        sde._path = path._replace(coeffs=path.coeffs.repeat(copies, 1, 1))
+def _stacked_path(sde: Any, copies: int) -> contextlib.AbstractContextManager[None]:
+    if isinstance(sde, ControlledSDE) and (path := sde._current_path()):
+        return sde._reading(path._replace(coeffs=path.coeffs.repeat(copies, 1, 1)))
+    return contextlib.nullcontext()
 
 
 def _check_start(sde: Any, y0: Tensor, ts: Tensor) -> None:
@@ -275,8 +307,8 @@ def _check_start(sde: Any, y0: Tensor, ts: Tensor) -> None:
         raise ValueError("y0 has no rows, so there is nothing to measure.")
     if not y0.isfinite().all():
         raise ValueError("y0 must be finite, but holds NaN or infinity.")
-    if isinstance(sde, ControlledSDE) and sde.control and sde._path:
-        first, last = sde._path.times[[0, -1]].tolist()
+    if isinstance(sde, ControlledSDE) and sde.control and (path := sde._current_path()):
+        first, last = path.times[[0, -1]].tolist()
         slack = 1e-5 * (last - first)
         if ts[0] < first - slack or ts[-1] > last + slack:
             raise ValueError(

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastsde.diagnostics import bound as bounds
 from fastsde.diagnostics.experiment import (
     Experiment,
-    Settings,
+    ToolOptions,
     experiment_on,
     standard_error,
     step_size,
@@ -95,7 +95,7 @@ def lyapunov_exponent(
     """
     if not 0 <= burn_in < 1:
         raise ValueError(f"burn_in must be a share of the steps in [0, 1), not {burn_in!r}.")
-    settings = Settings(samples, method, options, names, noise_channels, backend, seed)
+    settings = ToolOptions(samples, method, options, names, noise_channels, backend, seed)
     with experiment_on(sde, y0, ts, settings) as experiment:
         experiment.plan()
         times = experiment.grid(step_size(sde, y0, dt)).times

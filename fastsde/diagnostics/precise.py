@@ -8,53 +8,50 @@ import torch
 from torch import Tensor
 
 from fastsde.errors import NotFusableError
-from fastsde.solver import dispatch, fused, stepwise
+from fastsde.solver.noise import Noise
 from fastsde.solver.problem import Problem
+from fastsde.solver.record import Recorded
+from fastsde.solver.reporting import report
+from fastsde.solver.run import STEP_BY_STEP, Fused
+from fastsde.solver.stepwise import Stepwise
 
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64))
 
 
-class _Tracing(fused.Tracing):
-    """Records f and g in their own dtype, and builds a float64 program from the record."""
-
-    def _find_stretches(self) -> list[fused.Stretch]:
-        self.dtype = torch.float64
-        return super()._find_stretches()
-
-
 class PreciseSolver:
     """Solves over a problem's grid from any states, always with the same noise."""
 
     def __init__(self, problem: Problem, channels: int, backend: str, grad_mode: bool) -> None:
-        self._call = functools.partial(call_as_given, problem.y0, grad_mode)
-        self._problem, self._channels, self._backend = problem, channels, backend
-        self._warn = functools.partial(dispatch.warn_once, problem.equation.owner)
-        self._tracing = None
+        # f and g are recorded in their own dtype, and the program built from that is float64.
+        self._problem = problem = problem._replace(dtype=widened(problem.y0[:0]).dtype)
+        self._noise = Noise(problem, True)
+        self._recorded = recorded = Recorded(problem, is_probe=True)
+        recorded.channels = channels
         # The relative rounding error of f and g.
         self.rounding = torch.finfo(torch.float64).eps
+        self._stepper: Fused | Stepwise
         try:
-            self._tracing = _Tracing(problem)
+            self._stepper = Fused(recorded, backend)
+            for piece in self._stepper.pieces(problem.grid, problem.bm is None):
+                self._stepper.arrays(*piece)
         except NotFusableError as error:
-            dispatch.refuse_if_named(backend, str(error), error.__cause__)
-            if backend == "auto":
-                self._warn(f"not fused: {error}. Solving step by step; see fastsde.explain().")
+            report(problem.equation.owner, backend, error, STEP_BY_STEP)
             self.rounding = torch.finfo(problem.y0.dtype).eps
+            call = functools.partial(call_as_given, problem.y0, grad_mode)
+            functions = problem.equation.functions
+            equation = problem.equation._replace(
+                functions={n: functools.partial(call, f) for n, f in functions.items()}
+            )
+            recorded.problem = problem._replace(equation=equation, y0=widened(problem.y0))
+            self._stepper = Stepwise(recorded)
 
     def __call__(self, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The trajectory, and the final value of y and of the scheme's extra state."""
-        problem = self._problem._replace(y0=states[0], extra_state=tuple(states[1:]))
-        if self._tracing:
-            self._tracing.problem = problem
-            trajectory, extra = self._tracing.solve(self._backend, self._warn)
-        else:
-            functions = {
-                name: functools.partial(self._call, function)
-                for name, function in problem.equation.functions.items()
-            }
-            equation = problem.equation._replace(functions=functions)
-            trajectory, extra = stepwise.solve(problem._replace(equation=equation), self._channels)
+        given = [s.flatten(1) for s in states] if isinstance(self._stepper, Fused) else states
+        trajectory, finals = self._stepper.advance(self._problem.grid, given, self._noise)
+        extra = (final.view_as(state) for final, state in zip(finals[1:], states[1:], strict=True))
         return trajectory, [trajectory[-1], *extra]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastsde.solver.noise import from_normals
+from fastsde.brownian import from_normals
 
 
 def as_seed(random_state: Any) -> int:

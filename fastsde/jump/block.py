@@ -14,8 +14,10 @@ from fastsde.jump import whole
 from fastsde.jump.step import JumpSettings
 from fastsde.jump.update import choose_backend, update
 from fastsde.precision import is_autocasting, working_dtype
-from fastsde.solver import dispatch, problem
-from fastsde.solver.fused import TRANSFORMED, is_transformed
+from fastsde.solver import problem
+from fastsde.solver.noise import Noise
+from fastsde.solver.record import TRANSFORMED, Recorded, is_transformed
+from fastsde.solver.reporting import report, warn_once
 
 _OPTIONS = (*JumpSettings._fields, "backend", "seed")
 # Of samples, and of elements in each: both are counted in 32 bits.
@@ -76,7 +78,7 @@ class JumpDiffusion(nn.Module):
         settings, h = self._settings(), _checked_state(h)
         backend = self._backend(h)
         try:
-            self._whole(settings, backend, h)
+            whole.check(self._record(settings, h, None, is_probe=True), backend)
         except NotFusableError as reason:
             return f"The drift stays with PyTorch, and the {backend} backend steps: {reason}."
         return f"The {backend} backend runs the whole solve, drift included."
@@ -90,39 +92,37 @@ class JumpDiffusion(nn.Module):
         return JumpSettings(*(getattr(self, name) for name in JumpSettings._fields)).checked()
 
     def _backend(self, h: Tensor) -> str:
-        warn = functools.partial(dispatch.warn_once, self)
         if not is_transformed():
-            return choose_backend(self.backend, h.device, warn)
-        dispatch.refuse_if_named(self.backend, TRANSFORMED)
-        if self.backend == "auto":
-            warn(f"not fused: {TRANSFORMED}. Using the torch backend.")
+            return choose_backend(self.backend, h.device, functools.partial(warn_once, self))
+        report(self, self.backend, NotFusableError(TRANSFORMED), "Using the torch backend")
         return "torch"
 
-    def _whole(self, settings: JumpSettings, backend: str, h: Tensor) -> whole.WholeSolve:
+    def _record(
+        self, settings: JumpSettings, h: Tensor, seed: Tensor | None, is_probe: bool = False
+    ) -> Recorded:
         if is_transformed():
             raise NotFusableError(TRANSFORMED)
-        return whole.prepare(self.drift, settings, backend, h, _times(settings, h))
-
-    def _seed(self, h: Tensor, draws: bool) -> Tensor | None:
-        if not draws:
-            return None
-        seed = problem.as_seed(self.seed, h.device)
-        return problem.random_seed(h.device) if seed is None else seed
+        return whole.record(self.drift, settings, h, seed, is_probe)
 
     def _solve(self, h: Tensor) -> Tensor:
         settings, h = self._settings(), _checked_state(h)
-        backend = self._backend(h)
-        try:
-            solve = self._whole(settings, backend, h)
-        except NotFusableError:
-            pass  # No warning: for a convolutional drift, what follows is the fast way.
-        else:
-            return solve.run(self._seed(h, solve.draws)).to(h.dtype)
+        backend, draws = self._backend(h), bool(settings.noise or settings.jump)
+        first, version, seed = None, _version(h), problem.as_seed(self.seed, h.device)
+        seed = problem.random_seed(h.device) if seed is None and draws else seed
+        # No warning: for a convolutional drift, what follows is the fast way.
+        with contextlib.suppress(NotFusableError):
+            # This is the first step's call, whichever way the rest go.
+            recorded = self._record(settings, h.clone() if version is None else h, seed)
+            _refuse_writes(h, version)
+            first = recorded.capture.result("f")
+            noise = Noise(recorded.problem, True, is_needed=draws)
+            return whole.solve(recorded, backend, noise).to(h.dtype)
 
-        seed = self._seed(h, bool(settings.noise or settings.jump))
+        seed = seed if draws else None
         state = h.to(working_dtype(h.dtype))
         for step, t in enumerate(_times(settings, h)):
-            f = _call_drift(self.drift, t.clone(), state.to(h.dtype))
+            f = None if step else first
+            f = _call_drift(self.drift, t.clone(), state.to(h.dtype)) if f is None else f
             whole.check_drift(f, h)
             state = update(settings, backend, state, f.to(state.dtype), seed, step)
         return state.to(h.dtype)
@@ -153,17 +153,23 @@ def override(model: nn.Module, **options: Any) -> Iterator[None]:
 
 def _call_drift(drift: whole.Drift, t: Tensor, h: Tensor) -> Tensor:
     """A copy of h at each step would cost as much as the update, so a write to it is refused."""
-    # These tensors count no writes.
-    if h.is_inference() or is_transformed():
-        return drift(t, h.clone())
-    version = h._version
-    f = drift(t, h)
-    if h._version != version:
+    version = _version(h)
+    f = drift(t, h.clone() if version is None else h)
+    _refuse_writes(h, version)
+    return f
+
+
+def _version(h: Tensor) -> int | None:
+    """None for a tensor that counts no writes."""
+    return None if h.is_inference() or is_transformed() else h._version
+
+
+def _refuse_writes(h: Tensor, version: int | None) -> None:
+    if _version(h) != version:
         raise ValueError(
             "The drift changed h in place, but the step still needs it. "
             "Give its first layer inplace=False, or have it work on h.clone()."
         )
-    return f
 
 
 def _times(settings: JumpSettings, h: Tensor) -> Tensor:

@@ -1,79 +1,101 @@
 """All the steps in one kernel, drift included, for a drift that capture can record."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fastsde.backends import operators, reference
-from fastsde.backends.interface import Schedule
-from fastsde.capture import MAX_WIDTH, BranchChanges, Capture
+from fastsde.backends import operators
 from fastsde.errors import KernelUnavailableError, NotFusableError
 from fastsde.jump.step import JumpSettings, advance
-from fastsde.precision import without_autocast, working_dtype
-from fastsde.program.graph import Program
-from fastsde.program.symbols import Tracer
-from fastsde.solver.serial import one_thread
+from fastsde.precision import working_dtype
+from fastsde.program.prologue import as_one_call
+from fastsde.program.rows import MAX_WIDTH
+from fastsde.schemes.base import Field, Rows, Scheme, Step
+from fastsde.solver import grid
+from fastsde.solver.equation import Equation
+from fastsde.solver.noise import Noise
+from fastsde.solver.problem import Problem
+from fastsde.solver.record import Recorded
+from fastsde.solver.run import Fused
 
 Drift = Callable[[Tensor, Tensor], Tensor]
 
 
-class WholeSolve(NamedTuple):
-    start: Tensor
-    steps: int
-    program: Program
-    arrays: list[Tensor]
-    # None for the torch backend.
-    request: operators.Request | None
-
-    @property
-    def draws(self) -> bool:
-        return any(node.op in ("normal", "uniform") for node in self.program.nodes)
-
-    def run(self, seed: Tensor | None) -> Tensor:
-        # No step yields an output: only the final state is wanted.
-        starts = self.start.new_zeros(self.steps + 1, dtype=torch.int64)
-        seed = starts.new_zeros(1) if seed is None else seed
-        solve = ([self.start], self.arrays, Schedule(starts, self.start.new_empty(0, 2), seed, 0))
-        with without_autocast(self.start):
-            if self.request is None:
-                return reference.solve(self.program, *solve)[1][0]
-            return operators.solve(self.request, *solve)[1][0]
+class _Drift(Equation):
+    def check_results(self, name: str, result: Any, y: Tensor) -> int:
+        check_drift(result, y)
+        return y.shape[1]
 
 
-def prepare(
-    drift: Drift, settings: JumpSettings, backend: str, h: Tensor, times: Tensor
-) -> WholeSolve:
-    """Raises NotFusableError, having changed nothing, if the drift must stay with PyTorch."""
+def record(
+    drift: Drift, settings: JumpSettings, h: Tensor, seed: Tensor | None, is_probe: bool = False
+) -> Recorded:
+    """Makes the first step's call of the drift. For an image, it raises NotFusableError first."""
     # The engines would unroll a layer over any further axis, which PyTorch does in one product.
     if h.dim() != 2 or not h.numel() or h.shape[1] > MAX_WIDTH:
         raise NotFusableError(f"the state is not (batch, 1 to {MAX_WIDTH:,} channels)")
-    start, steps = h.to(working_dtype(h.dtype)), settings.steps
+    dtype = working_dtype(h.dtype)
+    steps = _grid(settings.dt, settings.steps, dtype, torch.is_inference_mode_enabled()).to(
+        h.device
+    )
+    like = None if dtype == h.dtype else h.new_empty(())
+    equation = _Drift(drift, {"f": drift}, "diagonal", "ito")
+    return Recorded(
+        Problem(equation, _scheme(settings), h, steps, None, seed, dtype, time_like=like), is_probe
+    )
 
-    def by_step(number: Callable[[int], float]) -> Tensor:
-        numbers = start.new_full((steps,), number(0))
-        numbers[-1].fill_(number(steps - 1))
-        return numbers
 
+def check(recorded: Recorded, backend: str) -> None:
+    """Raises NotFusableError if the drift must stay with PyTorch."""
+    fused, problem = Fused(recorded, backend, must_pay=True), recorded.problem
     try:
-        with without_autocast(h), one_thread():
-            capture = Capture({"f": drift}, h, lambda _, f, y: check_drift(f, y), False)
-            tracer = Tracer(start.dtype, h.device)
-            state = tracer.state(h.shape[1])
-            f = capture.functions["f"](times, state)
-            dt, probability = by_step(settings.step_size), by_step(settings.probability)
-            program, arrays = tracer.finish(
-                [advance(settings, state, f, dt, probability, tracer.draw, state.width)]
+        for step, record, part in fused.pieces(problem.grid, True):
+            arrays = fused.arrays(step, record, part)
+            operators.choose(
+                backend, step.program, fused.first_states(), arrays, part.steps, fused.warn
             )
-        request = None
-        if backend != "torch":
-            request = operators.make_request(backend, program, [start], arrays, steps)
-    except BranchChanges as change:
-        raise NotFusableError(f"{change} changes") from None
     except KernelUnavailableError as error:
         raise NotFusableError(str(error)) from None
-    return WholeSolve(start, steps, program, arrays, request)
+
+
+def solve(recorded: Recorded, backend: str, noise: Noise) -> Tensor:
+    fused, steps = Fused(recorded, backend, must_pay=True), recorded.problem.grid
+    try:
+        _, (final,) = fused.advance(steps, fused.first_states(), noise)
+    except KernelUnavailableError as error:
+        raise NotFusableError(str(error)) from None
+    recorded.count_calls(steps.steps - 1)
+    return final
+
+
+@functools.lru_cache(maxsize=16)
+def _grid(dt: float, steps: int, dtype: torch.dtype, in_inference: bool) -> grid.Grid:
+    """With no outputs, and t as the steps taken one by one give it. The last time is 1 exactly."""
+    times = torch.arange(steps + 1, dtype=dtype, device="cpu") * dt
+    times[-1] = 1
+    starts = torch.from_numpy(np.zeros(steps + 1, np.int64))
+    return grid.Grid(times, starts, times.new_empty(0, 2), signature=(dt, dtype, in_inference))
+
+
+@functools.lru_cache(maxsize=256)
+def _scheme(settings: JumpSettings) -> Scheme:
+    def step_with_jumps(sde: Field, step: Step, h: Rows) -> Rows:
+        dt, probability = (
+            _by_step(step.t1, number(0), number(settings.steps - 1))
+            for number in (settings.step_size, settings.probability)
+        )
+        return advance(settings, h, sde.f(step.t0, h), dt, probability, h.tracer.draw, h.width)
+
+    return Scheme(step_with_jumps, ("ito",))
+
+
+@as_one_call
+def _by_step(ends: Tensor, usual: float, last: float) -> Tensor:
+    return torch.full_like(ends, usual).masked_fill(ends == 1, last)
 
 
 def check_drift(f: Any, h: Tensor) -> None:

@@ -1,23 +1,28 @@
 """What the paper's models share: the drift network gamma, the time code and the solve."""
 
+import contextlib
 import itertools
-from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar, Self
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from fastsde.capture.watch import has_global_hooks, has_hooks
 from fastsde.models.control import ControlPath
+from fastsde.models.design import KINDS, STACKS, Design
 from fastsde.precision import working_dtype
 from fastsde.program.symbols import Symbol
 from fastsde.schemes.base import Functions, Rows
-from fastsde.solver import dispatch, equation, grid, problem, serial
+from fastsde.solver import equation, grid, problem, run
+from fastsde.solver.single_thread import one_thread
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "silu", "gelu", "elu", "softplus")
 
 # What f and g read, besides their layers and the path.
-_SETTINGS = ("input_channels", "control", "activation", "frequencies", "diffusion", "sigma")
+_SETTINGS = ("input_channels", "control", "activation", "frequencies", "diffusion")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 _DYNAMICS = (
     "f_and_g",
     "g_prod",
@@ -30,6 +35,16 @@ _DYNAMICS = (
     "_network",
     "_time_code",
 )
+
+
+class _Lent(threading.local):
+    """By a model's id, the path that its f reads in this thread, in place of that from `set_X`."""
+
+    def __init__(self) -> None:
+        self.paths: dict[int, ControlPath | None] = {}
+
+
+_lent = _Lent()
 
 
 class ControlledSDE(nn.Module):
@@ -46,7 +61,7 @@ class ControlledSDE(nn.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls.__module__.startswith("fastsde."):
-            cls._kind = cls.__name__
+            cls._kind, KINDS[cls.__name__] = cls.__name__, cls
             cls._as_shipped = {name: getattr(cls, name, None) for name in _DYNAMICS}
 
     def __init__(
@@ -145,82 +160,58 @@ class ControlledSDE(nn.Module):
         It takes one step for each interval, or steps of `dt`. The other options are `sdeint`'s.
         The path given to `set_X` is neither used nor changed.
         """
-        options = {"method": method, "dt": dt, "bm": bm, "backend": backend, "seed": seed}
+        options = (method or self._default_method, dt, bm, backend, seed)
         if not torch.compiler.is_dynamo_compiling():
             return self._forward(coeffs, times, options)
-        if dt is None and bm is None and self._is_unmodified():
-            return self._forward_in_graph(coeffs, times, options)
+        if dt is None and bm is None and (parts := self._as_parts()):
+            from fastsde.models import compiled
+
+            z0 = self._first_state(coeffs)
+            return compiled.solve(tuple(parts[0]), parts[1], z0, coeffs, times, options)
         z: Tensor = torch.compiler.disable(self._forward)(coeffs, times, options)
         return z
 
-    def _forward(self, coeffs: Tensor, times: Any, options: dict[str, Any]) -> Tensor:
+    def _forward(self, coeffs: Tensor, times: Any, options: tuple[Any, ...]) -> Tensor:
         path = ControlPath.checked(coeffs, times, self.input_channels)
         z0 = self._first_state(coeffs)
-        if self._is_unmodified():
-            return self._solve(self._own_equation(z0, path), z0, path.times, **options)
-        # The user's own f and g must see, and may write to, this very module.
-        previous, self._path = self._path, path
+        with self._reading(path):
+            sde = self._known_equation(z0) or equation.read(self, z0)
+            return solve(sde, z0, path.times, *options)
+
+    @contextlib.contextmanager
+    def _reading(self, path: ControlPath | None) -> Iterator[None]:
+        """Has f read this path for a while, in this thread alone."""
+        paths = _lent.paths
+        _lent.paths = {**paths, id(self): path}
         try:
-            return self._solve(equation.read(self, z0), z0, path.times, **options)
+            yield
         finally:
-            self._path = previous
-
-    def _forward_in_graph(self, coeffs: Tensor, times: Any, options: dict[str, Any]) -> Tensor:
-        from fastsde.models import compiled
-
-        attributes = {name: getattr(self, name) for name in _SETTINGS if hasattr(self, name)}
-        stacks = {
-            name: [[layer.weight, layer.bias] for layer in layers]
-            for name, layers in self._stacks().items()
-        }
-        z0 = self._first_state(coeffs)
-        z: Tensor = compiled.solve(self._kind, attributes, stacks, z0, coeffs, times, options)
-        return z
+            _lent.paths = paths
 
     def _first_state(self, coeffs: Tensor) -> Tensor:
         self._check_matches("coeffs", coeffs)
         start = coeffs[:, 0, : self.input_channels]
         if torch.compiler.is_dynamo_compiling():
             return problem.check_initial_state(self.initial(start))
-        with serial.one_thread():
+        with one_thread():
             return problem.check_initial_state(self.initial(start))
 
-    def _with_path(self, path: ControlPath | None) -> Self:
-        """A view of this model, so that threads which share it do not share a path."""
-        view = object.__new__(type(self))
-        vars(view).update(vars(self), _path=path)
-        return view
-
-    def _solve(
-        self,
-        sde: equation.Equation,
-        z0: Tensor,
-        times: Tensor,
-        method: str | None,
-        dt: float | None,
-        bm: Any,
-        backend: str,
-        seed: Any,
-    ) -> Tensor:
-        problem.check_backend(backend)
-        if method == "log_ode":
-            raise ValueError("method='log_ode' is available through set_X() and sdeint().")
-        scheme = problem.choose_scheme(sde, method or self._default_method, None, bm)
-        steps = (
-            grid.through(times, z0.device) if dt is None else grid.with_step(times, dt, z0.device)
+    def _current_path(self) -> ControlPath | None:
+        return (
+            self._path
+            if torch.compiler.is_dynamo_compiling()
+            else _lent.paths.get(id(self), self._path)
         )
-        task = problem.Problem(sde, scheme, z0, steps, bm, problem.as_seed(seed, z0.device))
-        return dispatch.solve(task, backend)[0].transpose(0, 1)
 
     def _control_path(self) -> ControlPath:
-        if self._path is None:
+        if (path := self._current_path()) is None:
             raise ValueError(
                 "This model has no control path. Call set_X(coeffs, times) before solving."
             )
-        return self._path
+        return path
 
     def _check_matches(self, name: str, tensor: Tensor) -> None:
-        initial = self.initial
+        initial: Any = self._modules["initial"]
         # Walking a module's parameters costs more than all the rest of the checks.
         weight: Tensor | None = initial._parameters.get("weight")
         if weight is None:
@@ -235,67 +226,54 @@ class ControlledSDE(nn.Module):
                 f"{name} is {tensor.dtype} but the model is {weight.dtype}. Convert one with .to()."
             )
 
-    def _symbolic_equation(self, y0: Tensor) -> equation.Equation | None:
+    def _known_equation(self, y0: Tensor) -> equation.Equation | None:
         """The solver's hook. None has f and g captured, like anyone else's."""
-        return self._own_equation(y0, self._path) if self._is_unmodified() else None
-
-    def _own_equation(self, y0: Tensor, path: ControlPath | None) -> equation.Equation:
+        if not (parts := self._as_parts()):
+            return None
         self._check_matches("y0", y0)
         if y0.shape[1] != self.hidden_channels:
             raise ValueError(
                 f"y0 has {y0.shape[1]} channels but the model has "
                 f"{self.hidden_channels} hidden channels."
             )
-        view = self._with_path(path)
-        inputs, layout = [], []
-        for stack in self._stacks().values():
-            for layer in stack._modules.values():
-                tensors = [tensor for tensor in layer._parameters.values() if tensor is not None]
-                inputs += tensors
-                layout.append(len(tensors))
-            layout.append(0)
-        inputs += self._parameters.values()
-        knots: Hashable = True
-        if self.control:
-            coeffs, times = view._control_path()
-            self._check_matches("The control path", coeffs)
-            if y0.shape[0] != coeffs.shape[0]:
+        path = self._control_path() if self.control else None
+        if path:
+            self._check_matches("The control path", path.coeffs)
+            if y0.shape[0] != path.coeffs.shape[0]:
                 raise ValueError(
-                    f"y0 has {y0.shape[0]} rows but the control path has {coeffs.shape[0]}. "
+                    f"y0 has {y0.shape[0]} rows but the control path has {path.coeffs.shape[0]}. "
                     "Call set_X() with this batch's coefficients."
                 )
-            inputs.append(coeffs)
-            knots = grid.signature(times)
-        settings = [self.__dict__.get(name) for name in _SETTINGS]
-        signature = knots and (self._kind, self.sde_type, y0.shape[1], knots, *settings, *layout)
-        return equation.Equation(
-            self, view._functions(), self.noise_type, self.sde_type, True, tuple(inputs), signature
-        )
+        return parts[0].equation(self, parts[1], path)
 
     def _functions(self) -> Functions:
         return {"f": self.f, "g": self.g}
 
-    def _is_unmodified(self) -> bool:
-        """Whether f and g are ours, through plain layers that nothing watches."""
-        # NeuralSDE's constant sigma must still be a plain parameter.
-        if self.noise_type != "diagonal" or (
-            hasattr(self, "sigma") and "sigma" not in self._parameters
-        ):
-            return False
+    def _as_parts(self) -> tuple[Design, list[Tensor]] | None:
+        """Its design and weights, if f and g are ours and its layers are plain and unwatched."""
         kind, own = type(self), self.__dict__
         for name, method in self._as_shipped.items():
             if name in own or getattr(kind, name, None) is not method:
-                return False
-        if has_global_hooks():
-            return False
-        return all(_is_plain_linear(layer) for stack in self._stacks().values() for layer in stack)
-
-    def _stacks(self) -> dict[str, Any]:
-        return {
-            name: self._modules[name]
-            for name in ("drift_layers", "diffusion_layers")
-            if name in self._modules
-        }
+                return None
+        if self.noise_type != "diagonal" or _has_hooks(vars(nn.modules.module), _GLOBAL_HOOKS):
+            return None
+        weights: list[Tensor] = []
+        facts: list[Any] = [self._kind, self.sde_type]
+        for stack in STACKS:
+            has_bias = []
+            for layer in own["_modules"][stack]._modules.values() if stack in self._modules else ():
+                if not _is_plain_linear(layer):
+                    return None
+                weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+                weights += [weight] if bias is None else [weight, bias]
+                has_bias.append(bias is not None)
+            facts.append(tuple(has_bias))
+        if own.get("diffusion") == "constant":
+            if (sigma := self._parameters.get("sigma")) is None:
+                return None
+            weights.append(sigma)
+        facts += [own.get(name) for name in _SETTINGS]
+        return Design(*facts), weights
 
     def __getstate__(self) -> dict[str, Any]:
         # A path that came out of another network is no leaf, and could not be copied.
@@ -305,14 +283,41 @@ class ControlledSDE(nn.Module):
         return state
 
 
+def solve(
+    sde: equation.Equation,
+    z0: Tensor,
+    times: Tensor,
+    method: str,
+    dt: float | None,
+    bm: Any,
+    backend: str,
+    seed: Any,
+) -> Tensor:
+    problem.check_backend(backend)
+    if method == "log_ode":
+        raise ValueError("method='log_ode' is available through set_X() and sdeint().")
+    scheme = problem.choose_scheme(sde, method, None, bm)
+    problem.check_brownian(bm, z0)
+    steps = grid.through(times, z0.device) if dt is None else grid.with_step(times, dt, z0.device)
+    task = problem.Problem(
+        sde, scheme, z0, steps, bm, problem.as_seed(seed, z0.device), working_dtype(z0.dtype)
+    )
+    return run.solve(task, backend)[0].transpose(0, 1)
+
+
+def _has_hooks(space: dict[str, Any], names: tuple[str, ...]) -> bool:
+    return bool(space[names[0]] or space[names[1]] or space[names[2]] or space[names[3]])
+
+
 def _is_plain_linear(layer: nn.Module) -> bool:
+    own = layer.__dict__
     return (
         type(layer) is nn.Linear
-        and "forward" not in layer.__dict__
-        and not has_hooks(layer)
-        and len(layer._parameters) == 2
-        and type(layer._parameters.get("weight")) in (nn.Parameter, Tensor)
-        and type(layer._parameters.get("bias")) in (nn.Parameter, Tensor, type(None))
+        and "forward" not in own
+        and not _has_hooks(own, _HOOKS)
+        and len(own["_parameters"]) == 2
+        and type(own["_parameters"].get("weight")) in (nn.Parameter, Tensor)
+        and type(own["_parameters"].get("bias", 0)) in (nn.Parameter, Tensor, type(None))
     )
 
 

@@ -22,7 +22,7 @@ class ControlPath(NamedTuple):
                 "coeffs must be a floating-point tensor, "
                 f"not {getattr(coeffs, 'dtype', type(coeffs))}."
             )
-        times = grid.as_times(times, coeffs, "times")
+        given, times = times, grid.as_times(times, coeffs, "times")
         if times.shape[0] < 2:
             raise ValueError("times must hold at least two points.")
         if coeffs.dim() != 3 or coeffs.shape[1:] != (times.shape[0] - 1, 4 * channels):
@@ -33,11 +33,12 @@ class ControlPath(NamedTuple):
                 f"{4 * channels}). Make them "
                 "with fastsde.hermite_cubic_coefficients_with_backward_differences(x, times)."
             )
-        grid.check_increasing(times, "times")
+        grid.check_increasing(times, "times", given)
         return ControlPath(coeffs, times.to(coeffs.device, non_blocking=True).contiguous())
 
     def evaluate(self, t: Tensor, z: Rows) -> Rows:
         """X(t), for the rows of z. Past either end, the nearest cubic carries on."""
+        t = t if t.device == self.times.device else t.to(self.times.device, non_blocking=True)
         interval = torch.bucketize(t, self.times[1:-1])
         s = t - self.times[interval]
         if isinstance(z, Symbol):

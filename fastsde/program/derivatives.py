@@ -105,7 +105,7 @@ def _differentiate(y: Value, args: list[Value], g: Value, arrays: Collection[int
     if node.op in POINTWISE:
         return RULES[node.op](g, y, *args)
     if node.op == "regroup":
-        return (g.regroup(transpose_sources(node.detail, args[0].width)),)
+        return (g.regroup(transpose_sources(node.sources, args[0].width)),)
     if node.op == "matmul":
         (x,), (transposed,) = args, node.detail
         if node.arrays[0] in arrays:

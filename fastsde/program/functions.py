@@ -56,7 +56,7 @@ def _clamp(x: Operand, min: Operand = None, max: Operand = None) -> Operand:
     clamped = (x < low).choose(low, inside)
     clamped = (clamped > high).choose(high, clamped)
     for bound in (min, max):
-        is_tensor = hasattr(bound, "tracer")
+        is_tensor = not getattr(bound, "is_number", True)
         if bound is not None and _CLAMP_SHARES_TIES:
             tie = x.equals(bound) * (_primitive("less")(low, high) if is_tensor else 1)
             clamped = tie.choose(0.5 * x + 0.5 * bound if is_tensor else bound, clamped)
@@ -108,7 +108,7 @@ def _nan_to_num(
     )
     above = largest if posinf is None else posinf
     below = -largest if neginf is None else neginf
-    replacement = (x > 0).choose(above, (x < 0).choose(below, nan or 0.0))
+    replacement = (x > 0).choose(above, (x < 0).choose(below, 0.0 if nan is None else nan))
     return _is_finite(x).choose(x, replacement)
 
 
@@ -129,6 +129,14 @@ ELEMENTWISE: dict[str, Callable[..., Operand]] = {
     "pow": _pow,
     "rpow": lambda a, b: _pow(b, a),
     "addcmul": lambda a, b, c, *, value=1: a + _scaled(b * c, value),
+    "addcdiv": lambda a, b, c, *, value=1: a + _scaled(b / c, value),
+    "tan": lambda x: x.unary("sin") / x.unary("cos"),
+    "sinh": lambda x: 0.5 * (x.unary("expm1") - (-x).unary("expm1")),
+    "cosh": lambda x: 0.5 * (x.unary("exp") + (-x).unary("exp")),
+    "log2": lambda x: x.unary("log") * (1 / math.log(2)),
+    "log10": lambda x: x.unary("log") * (1 / math.log(10)),
+    "tanhshrink": lambda x: x - x.unary("tanh"),
+    "celu": lambda x, alpha=1.0, inplace=False: _scaled(_elu(_scaled(x, 1 / alpha)), alpha),
     "lerp": lambda start, end, weight: start + weight * (end - start),
     "positive": lambda x: x,
     "square": lambda x: x * x,

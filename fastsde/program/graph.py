@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from fastsde.program.operations import Sources
+
+# An operation's own settings: flags, a stream, a column, a number as text, or for `regroup` the
+# sources of each column. `operations` lists them.
+Detail = tuple[int, ...] | tuple[str] | Sources
 
 
 class Node(NamedTuple):
@@ -16,7 +20,19 @@ class Node(NamedTuple):
     width: int
     args: tuple[int, ...] = ()
     arrays: tuple[int, ...] = ()
-    detail: tuple[Any, ...] = ()
+    detail: Detail = ()
+
+    @property
+    def integers(self) -> tuple[int, ...]:
+        return cast(tuple[int, ...], self.detail)
+
+    @property
+    def number(self) -> float:
+        return float(cast(str, self.detail[0]))
+
+    @property
+    def sources(self) -> Sources:
+        return cast(Sources, self.detail)
 
 
 class _Loop(NamedTuple):
@@ -34,6 +50,11 @@ class Program(_Loop):
     def __hash__(self) -> int:
         """Remembered: each solve looks its programs up in several caches."""
         return self._hash
+
+    @functools.cached_property
+    def size(self) -> int:
+        """Roughly, in bytes."""
+        return sum(300 + 100 * len(node.detail) for node in self.nodes)
 
     @property
     def state_widths(self) -> tuple[int, ...]:
@@ -156,7 +177,7 @@ class Graph:
         width: int,
         args: Sequence[Value] = (),
         arrays: tuple[int, ...] = (),
-        detail: tuple[Any, ...] = (),
+        detail: Detail = (),
     ) -> Value:
         node = Node(op, width, tuple(arg.position for arg in args), arrays, detail)
         end = len(self.nodes)

@@ -5,7 +5,6 @@ and comparisons give 0 or 1. An array is a tensor read as (steps, rows, columns)
 leading dimensions shared and unit stride along columns.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -82,7 +81,6 @@ PLUMBING: dict[str, str] = {
 MAX_LOOKUP_TERMS = 4
 
 
-@functools.lru_cache(maxsize=1024)
 def transpose_sources(sources: Sources, width: int) -> Sources:
     """The regrouping that sends each column back to the `width` columns it was summed from."""
     targets: list[list[int]] = [[] for _ in range(width)]

@@ -1,9 +1,9 @@
 """From a step program to the loops that a fused backend runs."""
 
-import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from fastsde.cache import cached
 from fastsde.program.derivatives import pull_back
 from fastsde.program.graph import Graph, Program, Value
 from fastsde.program.operations import POINTWISE
@@ -52,7 +52,7 @@ def padded_width(widths: Iterable[int], multiple: int) -> int:
     return multiple * sum([-(-width // multiple) for width in widths])
 
 
-@functools.lru_cache(maxsize=512)
+@cached(lambda plan, *_: sum(program.size for program in plan.programs))
 def make_plan(step: Program, wanted: tuple[int, ...] | None, keep_tape: bool) -> Plan:
     """`wanted` lists the arrays that need a gradient. None means no backward pass at all."""
     if wanted is None:

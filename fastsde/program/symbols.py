@@ -17,8 +17,9 @@ from torch import Tensor
 from fastsde.program import operations
 from fastsde.program.derivatives import pull_back
 from fastsde.program.functions import ELEMENTWISE
-from fastsde.program.graph import Arithmetic, Graph, Program, Value
+from fastsde.program.graph import Arithmetic, Graph, Node, Program, Value
 from fastsde.program.operations import MAX_LOOKUP_TERMS, POINTWISE, Sources
+from fastsde.program.prologue import as_one_call
 
 BROWNIAN_STREAM, LEVY_AREA_STREAM, FIRST_FREE_STREAM = range(3)
 
@@ -28,9 +29,11 @@ T = TypeVar("T")
 class Tracer:
     """One step program in the making, and the tensors that it reads."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, batch: int = 0) -> None:
         self.dtype = dtype
         self.device = device
+        # Only a mean over all rows needs it.
+        self.batch = batch
         self.graph = Graph()
         self._arrays: list[Tensor] = []
         self._memo: dict[tuple[Any, ...], tuple[Tensor, Any]] = {}
@@ -47,6 +50,12 @@ class Tracer:
         """`tensor` broadcasts to (steps, batch, width), with full size where a flag is set."""
         return Table(self, self.cast(tensor), per_step, per_row)
 
+    def number(self, number: float) -> Table:
+        """Unlike a Literal, it is read at each solve, so another value needs no other program."""
+        table = self.table(torch.full((1,), number, dtype=self.dtype, device=self.device))
+        table.is_number = True
+        return table
+
     def lookup(self, index: Tensor, basis: Tensor, data: Sequence[Tensor]) -> Symbol:
         """index is (steps,), basis (steps, 1, terms) and each term's data (knots, batch, width)."""
         return Lookup(self, index, self.cast(basis), [self.cast(term) for term in data])
@@ -60,9 +69,11 @@ class Tracer:
         return self.once(x, "times", lambda: self.table(x.reshape(-1, 1, 1), per_step=x.dim() > 0))
 
     def cast(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype == self.dtype:
+        """Also brings a function of t from the CPU, where the caller's times may be."""
+        if tensor.dtype == self.dtype and (tensor.device == self.device or not tensor.is_cpu):
             return tensor
-        return self.once(tensor, "cast", lambda: tensor.to(self.dtype))
+        device = self.device if tensor.is_cpu else tensor.device
+        return self.once(tensor, "cast", lambda: tensor.to(device, self.dtype, non_blocking=True))
 
     def array(self, tensor: Tensor, role: Any) -> int:
         def register() -> int:
@@ -70,7 +81,7 @@ class Tracer:
                 raise ValueError(
                     f"The SDE uses a tensor on {tensor.device}, but y0 is on {self.device}."
                 )
-            self._arrays.append(with_unit_stride(tensor))
+            self._arrays.append(tensor)
             return len(self._arrays) - 1
 
         return self.once(tensor, ("array", role), register)
@@ -102,6 +113,8 @@ class Symbol(Arithmetic):
 
     # Known to be zero wherever it is finite.
     is_zero = False
+    # It stands for a Python number, which PyTorch treats otherwise than a tensor at some kinks.
+    is_number = False
 
     def __init__(self, tracer: Tracer, width: int) -> None:
         self.tracer = tracer
@@ -141,9 +154,11 @@ class Symbol(Arithmetic):
         return symbol
 
     def regroup(self, sources: Sources) -> Symbol:
-        if sources == _identity(self.width):
+        if len(sources) == self.width and sources == _identity(self.width):
             return self
-        hoisted = _hoisted(lambda x: operations.regroup(x, sources), [self])
+        if isinstance(self, Literal) and all(len(group) == 1 for group in sources):
+            return Literal(self.tracer, self.number, len(sources))
+        hoisted = _hoisted(lambda x: _regrouped(x, sources), [self])
         symbol = Computed(self.tracer, self.value.regroup(sources)) if hoisted is None else hoisted
         symbol.is_zero = self.is_zero
         return symbol
@@ -161,11 +176,21 @@ class Symbol(Arithmetic):
         starts = range(0, self.width, length)
         return self.regroup(tuple(tuple(range(start, start + length)) for start in starts))
 
+    def variable(self) -> Symbol:
+        """An equal value in a node of its own, so that `vjp` counts only the paths through it."""
+        one, graph = Literal(self.tracer, 1).value, self.tracer.graph
+        graph.nodes.append(Node("mul", self.width, (self.value.position, one.position)))
+        return Computed(self.tracer, graph[len(graph.nodes) - 1])
+
     def vjp(self, state: Symbol, cotangent: Symbol) -> Symbol:
         """cotangent . d self / d state"""
         position = state.value.position
         found = pull_back(self.tracer.graph, [(self.value, cotangent.value)], [position])
-        return Computed(self.tracer, found[position]) if found else Literal(self.tracer, 0)
+        return (
+            Computed(self.tracer, found[position])
+            if found
+            else Literal(self.tracer, 0, state.width)
+        )
 
 
 class Computed(Symbol):
@@ -241,8 +266,11 @@ class Joined(Symbol):
         self.pieces = pieces
 
     def _make_node(self) -> Value:
-        placed, start = [], 0
-        for piece in self.pieces:
+        placed, start, pieces = [], 0, self.pieces
+        if len(pieces) > 4:
+            # By halves, or the cost would be that of the whole width for each piece.
+            pieces = [Joined(pieces[: len(pieces) // 2]), Joined(pieces[len(pieces) // 2 :])]
+        for piece in pieces:
             after = self.width - start - piece.width
             placed.append(piece.regroup(((),) * start + _identity(piece.width) + ((),) * after))
             start += piece.width
@@ -350,11 +378,21 @@ def _extend_lookup(op: str, symbols: list[Symbol]) -> Symbol | None:
     return None
 
 
+def _regrouped(x: Tensor, sources: Sources) -> Tensor:
+    """operations.regroup, as a view where it can be one."""
+    first = sources[0][0] if sources[0] else 0
+    if sources == tuple((column,) for column in range(first, first + len(sources))):
+        return x.narrow(-1, first, len(sources))
+    if x.shape[-1] == 1 and set(sources) == {(0,)}:
+        return x.expand(*[-1] * (x.dim() - 1), len(sources))
+    return operations.regroup(x, sources)
+
+
+@as_one_call
 def _cat(*tensors: Tensor) -> Tensor:
     leading = torch.broadcast_tensors(*(tensor[..., :1] for tensor in tensors))[0].shape[:-1]
     return torch.cat([tensor.expand(*leading, -1) for tensor in tensors], -1)
 
 
-@functools.lru_cache(maxsize=256)
 def _identity(width: int) -> Sources:
     return tuple((column,) for column in range(width))

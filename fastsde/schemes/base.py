@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastsde.program.symbols import Symbol
+from fastsde.program.symbols import Symbol, Table, linear
 
 # A (batch, width) tensor or a Symbol. As a Symbol, a (batch, d, m) diffusion has d * m columns.
 Rows = Any
@@ -32,16 +32,18 @@ class Step(NamedTuple):
 class Field:
     """An SDE's functions. Those it lacks are made from the rest, with torchsde's precedence."""
 
-    def __init__(self, functions: Functions, noise_type: str, sde_type: str) -> None:
+    def __init__(
+        self, functions: Functions, noise_type: str, sde_type: str, repeats_calls: bool = False
+    ) -> None:
         self._functions = functions
+        # Whether to make every call that torchsde would, even one whose result is known.
+        self.repeats_calls = repeats_calls
         self.noise_type = noise_type
         self.sde_type = sde_type
 
     def _required(self, name: str) -> Callable[..., Rows]:
         if name not in self._functions:
-            raise RuntimeError(
-                f"Method `{name}` has not been provided, but is required for this method."
-            )
+            raise KeyError(name)
         return self._functions[name]
 
     def f(self, t: Tensor, y: Rows) -> Rows:
@@ -78,6 +80,8 @@ class Field:
             return g * v if self.noise_type == "diagonal" else torch.bmm(g, v[..., None])[..., 0]
         if self.noise_type == "diagonal" or v.width == 1:
             return self.scale(g, v)
+        if isinstance(g, Table) and not (g.per_step or g.per_row or g.is_zero):
+            return linear(v, g.tensor.reshape(-1, v.width))
         return self.scale(g, v.widen(g.width)).sum_runs(v.width)
 
     @staticmethod

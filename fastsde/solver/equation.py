@@ -1,12 +1,14 @@
 """An SDE as torchsde defines one: its functions by name, and the shapes they must return."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastsde.schemes.base import NOISE_TYPES, Field, Functions
+from fastsde.solver import logqp
+from fastsde.solver.compile import Record
 
 SDE_TYPES = ("ito", "stratonovich")
 
@@ -35,11 +37,23 @@ class Equation(NamedTuple):
     functions: Functions
     noise_type: str
     sde_type: str
-    # True if the functions can be called on symbols as they are, with no capture.
-    takes_symbols: bool = False
-    # With it, optionally: the tensors that they read, and a key for all else that they read.
-    inputs: tuple[Tensor, ...] = ()
-    signature: Hashable = None
+    # A built-in model knows its own record, without being called.
+    known: Record | None = None
+    # How the functions were taken from the owner.
+    names: Mapping[str, str] | None = None
+    logqp: bool = False
+
+    @property
+    def kind(self) -> tuple[tuple[str, ...], str, str]:
+        """What decides which of the functions a scheme calls."""
+        return tuple(self.functions), self.noise_type, self.sde_type
+
+    def rebuilt(self, owner: Any) -> "Equation":
+        """The same equation, with another object's functions."""
+        functions = _functions_of(owner, self.names)
+        if self.logqp:
+            functions = logqp.augment(functions, self.noise_type, self.check_results)
+        return self._replace(owner=owner, functions=functions)
 
     def field(self, functions: Functions | None = None) -> Field:
         return Field(functions or self.functions, self.noise_type, self.sde_type)
@@ -86,31 +100,56 @@ class Equation(NamedTuple):
             raise ValueError(f"Scalar noise has one channel, but the diffusion has {channels}.")
         return channels
 
-    def check_by_calling(self, t: Tensor, y0: Tensor, bm: Any) -> int:
+    def check_by_calling(
+        self,
+        t: Tensor,
+        y0: Tensor,
+        bm: Any,
+        call: Callable[..., Any] | None = None,
+        draws: bool = True,
+    ) -> int:
         """Calls each function once, as torchsde does. Gives the number of noise channels."""
         channels = None
         for name in RESULTS:
-            if name in self.functions:
-                noise = []
+            if (function := self.functions.get(name)) is not None:
+                args = [t, y0]
                 if name.endswith("prod"):
                     shape = (y0.shape[0], self.noise_channels(y0, bm, channels))
-                    noise.append(torch.randn(shape, dtype=y0.dtype, device=y0.device))
-                channels = (
-                    self.check_results(name, self.functions[name](t, y0, *noise), y0) or channels
-                )
+                    args.append(
+                        (torch.randn if draws else torch.ones)(
+                            shape, dtype=y0.dtype, device=y0.device
+                        )
+                    )
+                result = call(name, function, *args) if call else function(*args)
+                channels = self.check_results(name, result, y0) or channels
         return self.noise_channels(y0, bm, channels)
 
 
-def read(sde: Any, y0: Tensor, names: Mapping[str, str] | None = None) -> Equation:
+def _functions_of(sde: Any, names: Mapping[str, str] | None) -> Functions:
+    found = {
+        name: _method(sde, names.get(key, name) if names else name)
+        for name, key in _RENAMES.items()
+    }
+    return {name: function for name, function in found.items() if function is not None}
+
+
+def _method(sde: Any, name: str) -> Any:
+    # Asking a module for what it lacks costs as much as a small operation.
+    if getattr(type(sde), "__getattr__", None) is torch.nn.Module.__getattr__:
+        own = vars(sde)
+        if not (name in own or name in own["_modules"] or hasattr(type(sde), name)):
+            return None
+    return getattr(sde, name, None)
+
+
+def read(
+    sde: Any, y0: Tensor, names: Mapping[str, str] | None = None, logqp: bool = False
+) -> Equation:
     for attribute, allowed in (("noise_type", NOISE_TYPES), ("sde_type", SDE_TYPES)):
         found = getattr(sde, attribute, None)
         if found not in allowed:
             raise ValueError(f"sde.{attribute} must be one of {allowed}, not {found!r}.")
-    functions: dict[str, Callable[..., Any]] = {}
-    for name, key in _RENAMES.items():
-        function = getattr(sde, names.get(key, name) if names else name, None)
-        if function is not None:
-            functions[name] = function
+    functions = _functions_of(sde, names)
     if not functions.keys() & {"f", "f_and_g", "f_and_g_prod"}:
         raise ValueError("sde has no drift. Define f, f_and_g or f_and_g_prod, or check `names`.")
     if not functions.keys() & {"g", "f_and_g", "g_prod", "f_and_g_prod"}:
@@ -118,9 +157,9 @@ def read(sde: Any, y0: Tensor, names: Mapping[str, str] | None = None) -> Equati
             "sde has no diffusion. Define g, f_and_g, g_prod or f_and_g_prod, or check `names`."
         )
 
-    # A model that offers this hook vouches that the functions it gives are safe on symbols.
-    if hasattr(type(sde), "_symbolic_equation") and not names and functions.keys() == {"f", "g"}:
-        symbolic: Equation | None = sde._symbolic_equation(y0)
-        if symbolic:
-            return symbolic
-    return Equation(sde, functions, sde.noise_type, sde.sde_type)
+    equation = Equation(sde, functions, sde.noise_type, sde.sde_type, None, names, logqp)
+    if logqp:
+        return equation.rebuilt(sde)
+    if hasattr(type(sde), "_known_equation") and not names and functions.keys() == {"f", "g"}:
+        return sde._known_equation(y0) or equation
+    return equation

@@ -1,5 +1,6 @@
 """`explain`: what `sdeint` would do with these arguments, and why."""
 
+import contextlib
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,10 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastsde.backends import operators
 from fastsde.errors import KernelUnavailableError, NotFusableError
+from fastsde.precision import without_autocast
 from fastsde.program.graph import Program
-from fastsde.solver import fused, launch
-from fastsde.solver.sdeint import Call, Times
+from fastsde.program.prologue import Sizes
+from fastsde.program.rows import MAX_WIDTH
+from fastsde.program.symbols import Tracer
+from fastsde.solver.grid import Grid
+from fastsde.solver.record import Recorded
+from fastsde.solver.run import Fused
+from fastsde.solver.sdeint import LOG_ODE, Arguments, Times, check
 
 
 @dataclass(frozen=True)
@@ -45,49 +53,72 @@ class Explanation:
 
 
 def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **kwargs: Any) -> Explanation:
-    """Takes sdeint's arguments. It solves nothing, and changes neither the SDE nor a generator."""
-    call = Call.bind(sde, y0, ts, *args, **kwargs)
-    if reason := call.reason_for_torchsde():
+    """Takes sdeint's arguments. It solves nothing, and undoes what its calls of f and g change."""
+    known = {name: value for name, value in kwargs.items() if name in Arguments._fields}
+    given = Arguments(sde, y0, ts, *args, **known)
+    problem = check(given)
+    if given.method == "log_ode":
         return Explanation(
-            False,
-            "torchsde",
-            reason,
-            "torchsde solves it. Fixed steps and any other method can fuse.",
+            False, "torchsde", LOG_ODE, "torchsde solves it. Any other method can fuse."
         )
-    problem = call.problem()
     if not problem.has_work_to_fuse:
         return Explanation(False, "torch", "there is no step, or no row, to solve")
+    recorded = Recorded(problem, is_probe=True)
     try:
-        tracing = fused.Tracing(problem)
+        fused = Fused(recorded, given.backend)
+        with without_autocast(y0):
+            parts = [
+                (step.program, fused.arrays(step, record, grid), grid)
+                for step, record, grid in fused.pieces(problem.grid, True)
+            ]
     except NotFusableError as error:
-        return Explanation(
-            False, "torch", str(error), f"It is solved step by step in PyTorch. {error.advice}"
+        found = [error, *recorded.obstacles, *_obstacles_to_lowering(recorded)]
+        lines = dict.fromkeys(f"- {each}. {each.advice}".strip() for each in found)
+        details = "\n".join(
+            ["It is solved step by step in PyTorch. What stands in the way:", *lines]
         )
+        return Explanation(False, "torch", str(error), details)
 
     # Only their widths, dtype and device matter.
-    states = [problem.y0.to(tracing.dtype)]
+    states = [problem.y0.to(problem.dtype)]
     notes: list[str] = []
-    backend = call.arguments["backend"]
     try:
         requests = [
-            launch.choose(backend, s.program, states, s.arrays, s.grid.steps, notes.append)
-            for s in tracing.stretches
+            operators.choose(given.backend, program, states, arrays, grid.steps, notes.append)
+            for program, arrays, grid in parts
         ]
     except KernelUnavailableError as error:
-        return Explanation(False, backend, str(error))
-    details = "\n".join(notes + [_describe(stretch) for stretch in tracing.stretches])
-    kernels = (tuple(stretch.program for stretch in tracing.stretches), tracing.dtype, y0.device)
+        return Explanation(False, given.backend, str(error))
+    details = "\n".join(notes + [_describe(*part, given.adaptive) for part in parts])
+    kernels = (tuple(dict.fromkeys(part[0] for part in parts)), problem.dtype, y0.device)
     if requests[0] is None or None in requests:
         reason = "no fused backend can run it here" if notes else "backend='torch' was asked for"
         return Explanation(False, "torch", reason, details, *kernels)
     return Explanation(True, requests[0].backend, None, details, *kernels)
 
 
-def _describe(stretch: fused.Stretch) -> str:
+def _obstacles_to_lowering(recorded: Recorded) -> list[NotFusableError]:
+    """Those that a solve would meet only once the earlier ones were gone."""
+    problem, found = recorded.problem, []
+    y0, times = problem.y0, problem.grid.times[:1].expand(2)
+    if problem.dtype.is_complex or y0.shape[1] > MAX_WIDTH:
+        return []
+    for name in recorded.capture.first.keys() & set(recorded.names):
+        stage, tracer = recorded.capture.first[name], Tracer(problem.dtype, y0.device, len(y0))
+        symbols = [tracer.state(value.shape[1]) for value in stage.trace.inputs[1:]]
+        lowering = stage.lowering(stage.inputs, times, symbols, Sizes(2, len(y0)))
+        # Past an obstacle its values are stand-ins, on which anything may fail.
+        with contextlib.suppress(Exception):
+            lowering.results()
+        found += lowering.obstacles
+    return found
+
+
+def _describe(program: Program, tensors: list[Tensor], grid: Grid, adaptive: bool) -> str:
     roles = {}
-    for node in stretch.program.nodes:
+    for node in program.nodes:
         if node.op == "load":
-            per_step, per_row = node.detail
+            per_step, per_row = node.integers
             roles[node.arrays[0]] = ("for each step" if per_step else "constant") + (
                 ", for each row" * per_row
             )
@@ -98,16 +129,14 @@ def _describe(stretch: fused.Stretch) -> str:
             roles |= {index: "knot of each step", basis: "spline basis"} | dict.fromkeys(
                 data, "spline data"
             )
-    arrays = [
-        f"array{i} {tuple(array.shape)}: {roles[i]}" for i, array in enumerate(stretch.arrays)
-    ]
-    times = stretch.grid.times
+    arrays = [f"array{i} {tuple(array.shape)}: {roles[i]}" for i, array in enumerate(tensors)]
+    times, steps = grid.times, "Adaptive" if adaptive else f"{grid.steps:,}"
     return "\n".join(
         [
-            f"\n{stretch.grid.steps:,} steps from t = {float(times[0]):g} to {float(times[-1]):g}.",
+            f"\n{steps} steps from t = {float(times[0]):g} to {float(times[-1]):g}.",
             "Left outside the loop, with PyTorch:",
             textwrap.indent("\n".join(arrays), "  "),
             "Step program:",
-            textwrap.indent(str(stretch.program), "  "),
+            textwrap.indent(str(program), "  "),
         ]
     )

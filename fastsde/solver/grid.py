@@ -2,8 +2,9 @@
 
 import functools
 import math
+import numbers
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +16,17 @@ from fastsde.backends.interface import Schedule
 MAX_STEPS = 10_000_000
 _MAX_REMEMBERED_STEPS = 50_000
 
+_HALVES = (torch.float16, torch.bfloat16)
+
 _is_transformed = torch._C._are_functorch_transforms_active
 
 # id -> version of GPU tensors already found increasing: reading them again would synchronise.
+# A tensor made in inference mode counts no writes, so it is checked just once.
 _checked: dict[int, int] = {}
 
 
 class Grid(NamedTuple):
-    # (steps + 1,), in the dtype of the caller's times.
+    # (steps + 1,), in the dtype of the caller's times, and where f and g are to get them.
     times: Tensor
     # As in Schedule.
     output_starts: Tensor
@@ -54,18 +58,47 @@ class Grid(NamedTuple):
         )
 
     def schedule(self, seed: Tensor, dtype: torch.dtype) -> Schedule:
-        return Schedule(self.output_starts, self.output_weights.to(dtype), seed, self.first_step)
+        """On the device of the seed."""
+        starts, weights = self.output_starts, self.output_weights
+        if (weights.device, weights.dtype) != (seed.device, dtype):
+            starts = starts.to(seed.device, non_blocking=True)
+            weights = weights.to(seed.device, dtype, non_blocking=True)
+        return Schedule(starts, weights, seed, self.first_step)
+
+    def to(self, device: torch.device) -> "Grid":
+        """For a grid on the CPU."""
+        if device.type == "cpu":
+            return self
+        times, starts, weights = (tensor.to(device, non_blocking=True) for tensor in self[:3])
+        return Grid(times, starts, weights, self.first_step, original=self)
+
+
+def as_given_times(ts: Any, y0: Tensor) -> tuple[Tensor, Tensor | None, torch.device]:
+    """`as_times`, then Problem.time_like, then the device on which torchsde would give f its t."""
+    if not isinstance(ts, Tensor):
+        times = as_times(ts, y0)
+        return times, y0.new_empty(()) if y0.dtype in _HALVES else None, y0.device
+    is_column = ts.dim() == 2 and ts.shape[1] == 1
+    times = as_times(ts[:, 0] if is_column else ts, y0)
+    dtype = ts.dtype if ts.dtype in _HALVES else times.dtype
+    return (
+        times,
+        ts.new_empty(ts.shape[1:], dtype=dtype) if is_column or dtype in _HALVES else None,
+        ts.device,
+    )
 
 
 def as_times(ts: Any, y0: Tensor, name: str = "ts") -> Tensor:
     """`ts` as a 1-D floating tensor. Its values are not read."""
     if not isinstance(ts, Tensor):
-        if not isinstance(ts, list | tuple) or not all(isinstance(t, int | float) for t in ts):
+        is_listed = isinstance(ts, list | tuple | range | np.ndarray) and np.ndim(ts[:1]) == 1
+        if not is_listed or not all(isinstance(t, numbers.Real) for t in ts):
             raise ValueError(
                 f"{name} must be a 1-D tensor, or a list or tuple of numbers, "
                 f"not {type(ts).__name__}."
             )
-        ts = torch.tensor(ts, dtype=torch.promote_types(y0.real.dtype, torch.float32))
+        dtype = torch.promote_types(y0.dtype.to_real(), torch.float32)
+        ts = torch.tensor(list(map(float, ts)), dtype=dtype, device="cpu")
     if ts.dim() > 1:
         raise ValueError(
             f"{name} has shape {tuple(ts.shape)}, "
@@ -84,14 +117,16 @@ def as_times(ts: Any, y0: Tensor, name: str = "ts") -> Tensor:
     return ts.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
 
 
-def check_increasing(ts: Tensor, name: str = "ts") -> None:
+def check_increasing(ts: Tensor, name: str = "ts", source: Any = None) -> None:
+    """`source` is the caller's own tensor, if `ts` was converted from it."""
     if torch.compiler.is_compiling():
         torch._assert_async(
             (ts.diff() > 0).all() & ts.isfinite().all(), f"{name} must be finite and increasing."
         )
         return
-    remembered = not ts.is_cpu and not ts.is_inference()
-    if remembered and _checked.get(id(ts)) == ts._version:
+    source = source if isinstance(source, Tensor) else ts
+    version = None if ts.is_cpu else 0 if source.is_inference() else source._version
+    if version is not None and _checked.get(id(source)) == version:
         return
     values = _on_host(ts)
     if not np.isfinite(values).all():
@@ -105,9 +140,9 @@ def check_increasing(ts: Tensor, name: str = "ts") -> None:
             "To solve backwards, negate time: pass -ts, with drift -f(-t, "
             "y) and diffusion g(-t, y)."
         )
-    if remembered:
-        _checked[id(ts)] = ts._version
-        weakref.finalize(ts, _checked.pop, id(ts), None)
+    if version is not None:
+        _checked[id(source)] = version
+        weakref.finalize(source, _checked.pop, id(source), None)
 
 
 def signature(times: Tensor) -> Hashable:
@@ -121,12 +156,31 @@ def signature(times: Tensor) -> Hashable:
 def through(times: Tensor, device: torch.device) -> Grid:
     """One step for each interval of `times`, and an output after each."""
     steps = times.shape[0] - 1
-    _check_step_count(steps)
-    key = signature(times) if device.type == "cpu" else None
-    # A recipe outlives this solve, and must not hold a view of a tensor that its owner may change.
-    times = times.clone() if key else times.to(device, non_blocking=True)
+    check_step_count(steps)
+    if device.type == "cpu" and not _is_transformed() and (key := signature(times)):
+        return _remembered_grid(key, None)
+    return _through(times.to(device, non_blocking=True))
+
+
+def _through(times: Tensor) -> Grid:
+    steps, device = times.shape[0] - 1, times.device
     weights = torch.arange(2, dtype=times.dtype, device=device).repeat(steps, 1)
-    return Grid(times, torch.arange(steps + 1, device=device), weights, signature=key)
+    return Grid(times, torch.arange(steps + 1, device=device), weights)
+
+
+def checked_through(ts: Tensor, device: torch.device) -> Grid:
+    """`through`, for times that are read on the host anyway."""
+    check_increasing(ts := ts.cpu())
+    return through(ts, ts.device).to(device)
+
+
+def marked(times: np.ndarray, ends: Sequence[int] | np.ndarray, like: Grid) -> Grid:
+    """Steps through `times`, with an output at each of the positions `ends`."""
+    starts = np.searchsorted(ends, np.arange(len(times)), side="right")
+    weights = np.zeros((len(ends), 2), times.dtype)
+    weights[:, 1] = 1
+    as_tensor = torch.from_numpy
+    return Grid(as_tensor(times), as_tensor(starts), as_tensor(weights)).to(like.times.device)
 
 
 def with_step(ts: Tensor, dt: Any, device: torch.device) -> Grid:
@@ -144,17 +198,13 @@ def with_step(ts: Tensor, dt: Any, device: torch.device) -> Grid:
     values = _on_host(ts)
     is_short = key and abs(float(values[-1]) - float(values[0])) < _MAX_REMEMBERED_STEPS * dt
     grid = _remembered_grid(key, dt) if is_short and not _is_transformed() else _new_grid(ts, dt)
-    if device.type == "cpu":
-        return grid
-    times, starts, weights = (tensor.to(device, non_blocking=True) for tensor in grid[:3])
-    return Grid(times, starts, weights, original=grid)
+    return grid.to(device)
 
 
-@functools.lru_cache(maxsize=32)
-def _remembered_grid(key: tuple[bytes, torch.dtype, bool], dt: float) -> Grid:
-    return _new_grid(torch.frombuffer(bytearray(key[0]), dtype=key[1]), dt)._replace(
-        signature=(key, dt)
-    )
+@functools.lru_cache(maxsize=16)
+def _remembered_grid(key: tuple[bytes, torch.dtype, bool], dt: float | None) -> Grid:
+    ts = torch.frombuffer(bytearray(key[0]), dtype=key[1])
+    return (_through(ts) if dt is None else _new_grid(ts, dt))._replace(signature=(key, dt))
 
 
 def _new_grid(ts: Tensor, dt: float) -> Grid:
@@ -194,18 +244,22 @@ def _accumulate(start: np.floating, end: np.floating, dt: float) -> np.ndarray:
             # A running sum in the array's dtype, so it rounds as a loop of t += dt would.
             more = np.cumsum(increments, dtype=times.dtype)
         if more[-1] < end and more[-1] == more[-2] and remaining <= MAX_STEPS:
-            raise ValueError(
-                f"Time cannot advance: at t = {more[-1]}, t + {dt} == t in {times.dtype}. "
-                "Shift time so that it starts near 0, or use float64 times."
-            )
-        _check_step_count(len(times) - 1 + remaining)
+            raise cannot_advance(more[-1], dt)
+        check_step_count(len(times) - 1 + remaining)
         times = np.concatenate([times, more[1:]])
     times = times[: np.searchsorted(times, end) + 1]
     times[-1] = end
     return times
 
 
-def _check_step_count(steps: float) -> None:
+def cannot_advance(t: np.floating, dt: float) -> ValueError:
+    return ValueError(
+        f"Time cannot advance: at t = {t}, t + {dt} == t in {t.dtype}. "
+        "Shift time so that it starts near 0, or use float64 times."
+    )
+
+
+def check_step_count(steps: float) -> None:
     if steps > MAX_STEPS:
         raise ValueError(
             f"This solve would take {float(steps):,.0f} steps, and the limit is {MAX_STEPS:,}. "

@@ -1,36 +1,36 @@
 """`logqp=True`: one more state channel integrates the KL divergence from the prior drift h."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastsde.solver.equation import Equation
+from fastsde.schemes.base import Functions
 
 _SMALLEST_DIFFUSION = 1e-7
 
 
-def augment(equation: Equation, y0: Tensor) -> tuple[Equation, Tensor]:
-    if not equation.functions.keys() >= {"f", "g", "h"}:
+def augment(functions: Functions, noise_type: str, check: Callable[..., Any]) -> Functions:
+    if not functions.keys() >= {"f", "g", "h"}:
         raise AttributeError("logqp=True needs the drift f, the diffusion g and the prior drift h.")
-    f, g, h = (equation.functions[name] for name in "fgh")
+    f, g, h = (functions[name] for name in "fgh")
     # The new channel has no noise: a column of zeros in a diagonal g, else a row.
-    padding = (0, 1) if equation.noise_type == "diagonal" else (0, 0, 0, 1)
+    padding = (0, 1) if noise_type == "diagonal" else (0, 0, 0, 1)
 
     def f_and_g(t: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         y = state[:, :-1]
         drift, diffusion, prior = f(t, y), g(t, y), h(t, y)
-        equation.check_results("f_and_g", (drift, diffusion), y)
+        check("f_and_g", (drift, diffusion), y)
         u = _solve_for_noise(diffusion, drift - prior)
         return torch.cat([drift, 0.5 * u.square().sum(1, keepdim=True)], 1), pad(diffusion, padding)
 
-    functions = {
+    return {
         "f": lambda t, state: f_and_g(t, state)[0],
         "g": lambda t, state: pad(g(t, state[:, :-1]), padding),
         "f_and_g": f_and_g,
     }
-    return equation._replace(functions=functions, takes_symbols=False, signature=None), pad(
-        y0, (0, 1)
-    )
 
 
 def separate(trajectory: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,57 +1,44 @@
-"""Brownian increments: ours, drawn by the kernel, or those of the caller's Brownian motion."""
+"""A solve's Brownian increments: the kernels' own draws, or those of the caller's `bm`."""
 
-import itertools
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM, Tracer
-from fastsde.schemes.base import Rows
+from fastsde import brownian
+from fastsde.solver.grid import Grid
+from fastsde.solver.problem import Problem, as_seed, random_seed
 
 
-def from_normals(first: Rows, second: Rows, dt: Tensor) -> tuple[Rows, Rows]:
-    """dW, and from a second draw dU: dU / dt - dW / 2 is N(0, dt / 12), independent of dW."""
-    dW = first * dt.sqrt()
-    return dW, None if second is None else (0.5 * dW + second * (dt / 12).sqrt()) * dt
+class Noise:
+    def __init__(
+        self, problem: Problem, has_dropout: bool, bm: Any = None, is_needed: bool = True
+    ) -> None:
+        """A `bm` of ours may be the kernels' draws under some seed. `self.bm` is then None."""
+        self._problem, self._is_needed = problem, is_needed
+        self.bm, self._seed = problem.bm if bm is None else bm, problem.seed
+        # Masks drawn under its seed would be the same for every solve with that bm.
+        if bm is None and getattr(self.bm, "dtype", None) == problem.dtype and not has_dropout:
+            seed = brownian.kernel_seed(self.bm, problem.grid.on_host.times)
+            if seed is not None:
+                self.bm, self._seed = None, as_seed(seed, problem.y0.device)
 
+    def seed(self, draws_dropout: bool = False) -> Tensor:
+        device = self._problem.y0.device
+        if self._seed is None:
+            if (self.bm is not None or not self._is_needed) and not draws_dropout:
+                # Nothing will be drawn, so torch's generator is left as it was.
+                return torch.zeros(1, dtype=torch.int64, device=device)
+            self._seed = random_seed(device)
+        return self._seed
 
-def drawn(tracer: Tracer, channels: int, dt: Tensor, needs_dU: bool) -> tuple[Rows, Rows]:
-    second = tracer.draw("normal", channels, LEVY_AREA_STREAM) if needs_dU else None
-    return from_normals(tracer.draw("normal", channels, BROWNIAN_STREAM), second, dt)
+    def tables(self, grid: Grid) -> list[Tensor]:
+        """dW and perhaps dU, for each step."""
+        return brownian.increments(self.bm, grid.on_host.times, self._problem.scheme.needs_dU)
 
-
-def query(bm: Any, t0: Tensor, t1: Tensor, needs_dU: bool) -> tuple[Tensor, ...]:
-    return tuple(bm(t0, t1, return_U=True)) if needs_dU else (bm(t0, t1),)
-
-
-def tabulated(
-    tracer: Tracer, bm: Any, times: Tensor, shape: tuple[int, int], needs_dU: bool
-) -> list[Rows]:
-    increments = [
-        query(bm, t0, t1, needs_dU) for t0, t1 in itertools.pairwise(times.cpu().unbind())
-    ]
-    try:
-        tables = [
-            torch.stack([part.expand(shape) for part in kind])
-            for kind in zip(*increments, strict=True)
-        ]
-    except RuntimeError as error:
-        found = tuple(increments[0][0].shape)
-        raise ValueError(
-            f"bm has shape {shape}, but returned increments of shape {found}."
-        ) from error
-    return [tracer.table(table, per_step=True, per_row=True) for table in tables]
-
-
-def check_matches(bm: Any, y0: Tensor) -> None:
-    """A narrower dtype is widened, as PyTorch would; a wider one would change the result's."""
-    if bm is None:
-        return
-    widest = torch.promote_types(y0.dtype, torch.float32)
-    if torch.promote_types(getattr(bm, "dtype", widest), widest) != widest:
-        raise TypeError(f"bm is {bm.dtype} but y0 is {y0.dtype}. Make it with dtype=y0.dtype.")
-    if torch.device(getattr(bm, "device", y0.device)).type != y0.device.type:
-        raise ValueError(
-            f"bm is on {bm.device} but y0 is on {y0.device}. Make it with device=y0.device."
-        )
+    @functools.cached_property
+    def ask(self) -> Any:
+        """(t0, t1) -> the same for one step."""
+        problem = self._problem
+        return brownian.asker(self.bm, problem.scheme.needs_dU, problem.grid.times.dtype)

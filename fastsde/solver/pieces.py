@@ -4,36 +4,32 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-
-from fastsde.capture.watch import Watch
-from fastsde.solver.grid import Grid
 
 # states -> (a trajectory that starts with the first of them, the final states)
 Piece = Callable[[Sequence[Tensor]], tuple[Tensor, list[Tensor]]]
 
 
-def split(grid: Grid) -> list[Grid]:
-    """About sqrt(steps) pieces of as many steps each."""
-    length = math.isqrt(grid.steps - 1) + 1
-    return [
-        grid.piece(start, min(start + length, grid.steps)) for start in range(0, grid.steps, length)
-    ]
+def root_length(steps: int) -> int:
+    """The length that gives about as many pieces as each has steps."""
+    return math.isqrt(steps - 1) + 1
 
 
 def chain(
     pieces: Sequence[Piece],
     states: Sequence[Tensor],
     recompute: bool,
-    functions: Iterable[Callable[..., object]] = (),
+    second_runs: Sequence[Callable[[], Piece]] = (),
 ) -> tuple[Tensor, list[Tensor]]:
-    """`functions` are the user's, if the pieces call them: a recomputation rewinds their state."""
+    """Each of `second_runs`, called just before its piece, gives what backward runs instead."""
     parts: list[Tensor] = []
-    for piece in pieces:
-        run = _Recomputed(piece, functions) if recompute and torch.is_grad_enabled() else piece
+    for position, piece in enumerate(pieces):
+        run = piece
+        if recompute and torch.is_grad_enabled():
+            run = _Recomputed(piece, second_runs[position]() if second_runs else piece)
         try:
             trajectory, states = run(states)
         except RuntimeError as error:
@@ -58,10 +54,8 @@ class _Recomputed:
     calls autograd itself, as Milstein's scheme does, sets off no recomputation at every step.
     """
 
-    def __init__(self, piece: Piece, functions: Iterable[Callable[..., object]]) -> None:
-        self._functions = list(functions)
-        self._at_start = self._snapshot()
-        self._piece = piece
+    def __init__(self, piece: Piece, again: Piece) -> None:
+        self._piece, self._again = piece, again
         self._slots: list[weakref.ref[_Slot]] = []
 
     def __call__(self, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -86,25 +80,13 @@ class _Recomputed:
                 slot.tensor = None
         return trajectory, finals
 
-    def _snapshot(self) -> Watch:
-        watch = Watch()
-        for function in self._functions:
-            watch.add(function)
-        watch.add_buffers()
-        return watch
-
     @contextlib.contextmanager
     def _as_at_start(self) -> Iterator[None]:
-        now = self._snapshot()
         with torch.random.fork_rng(self._gpus), torch.enable_grad():
             torch.set_rng_state(self._generators[0])
             for gpu, state in zip(self._gpus, self._generators[1:], strict=True):
                 torch.cuda.set_rng_state(state, gpu)
-            self._at_start.restore()
-            try:
-                yield
-            finally:
-                now.restore()
+            yield
 
     def _pack(self, tensor: Tensor) -> _Slot:
         slot = _Slot(tensor)
@@ -119,16 +101,14 @@ class _Recomputed:
 
     def _refill(self) -> None:
         saved: list[Tensor] = []
-        buffers = self._at_start.buffer_ids
 
         def keep(tensor: Tensor) -> Tensor:
-            # A buffer that f updates is about to be put back, so backward needs a copy.
-            saved.append(tensor.detach().clone() if id(tensor) in buffers else tensor.detach())
+            saved.append(tensor.detach())
             return saved[-1]
 
         hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
         with self._as_at_start(), hooks, self._autocast(cache_enabled=False):
-            final = self._piece(self._states)[1][0].detach()
+            final = self._again(self._states)[1][0].detach()
         if len(saved) != len(self._slots) or not _same_up_to_rounding(final, self._final):
             raise RuntimeError(
                 "sdeint_adjoint solved part of the SDE again for backward, and got another result. "

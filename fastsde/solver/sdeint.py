@@ -1,25 +1,27 @@
 """`sdeint` and `sdeint_adjoint`, with torchsde's signatures."""
 
-import inspect
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 # By name, so that they stay torchsde's own under `fastsde.patch()`.
-from torchsde import BrownianInterval
 from torchsde import sdeint as torchsde_sdeint
 from torchsde import sdeint_adjoint as torchsde_sdeint_adjoint
 
-from fastsde.solver import dispatch, equation, grid, logqp, problem
+from fastsde import brownian
+from fastsde.errors import NotFusableError
+from fastsde.precision import working_dtype
+from fastsde.solver import equation, grid, logqp, problem, run
+from fastsde.solver.problem import Problem
+from fastsde.solver.record import Recorded, is_transformed
+from fastsde.solver.reporting import report, warn, warn_once
 
 DEFAULT_DT = 1e-3
 _SUSPICIOUS_STEPS = 100_000
-_ASSUMED_ADAPTIVE_STEPS = 10_000
-_OUR_ARGUMENTS = ("backend", "seed", "unused_kwargs")
-_AREAS = {"srk": "space-time", "log_ode": "foster"}
+LOG_ODE = "method='log_ode' needs full Levy areas"
 
 Times = Tensor | Sequence[float]
 Scalar = float | Tensor
@@ -57,7 +59,11 @@ def sdeint(
             operations. "auto" fuses where it can, and gives a FallbackWarning where it cannot.
         seed: Fixes the noise when there is no `bm`. By default it is drawn from torch's generator.
     """
-    return _eagerly(Call(dict(locals()), adjoint=False))
+    solver = (method, dt, adaptive, rtol, atol, dt_min, options)
+    given = Arguments(
+        sde, y0, ts, bm, *solver, names, logqp, extra, extra_solver_state, backend, seed
+    )
+    return _eagerly(given, None, unused_kwargs)
 
 
 def sdeint_adjoint(
@@ -90,111 +96,161 @@ def sdeint_adjoint(
     """`sdeint`, in memory that grows as the square root of the number of steps.
 
     The gradient is the exact one of the discrete solve, found by recomputation, and reaches every
-    tensor that f and g use. So the `adjoint_*` arguments matter only where the solve is handed to
-    torchsde: with `adaptive=True` or `method="log_ode"`.
+    tensor that f and g use. Any other of `adjoint_params` gets zeros. The other `adjoint_*`
+    arguments matter only with `method="log_ode"`, which is handed to torchsde.
     """
-    return _eagerly(Call(dict(locals()), adjoint=True))
+    solver = (method, dt, adaptive, rtol, atol, dt_min, options)
+    given = Arguments(
+        sde, y0, ts, bm, *solver, names, logqp, extra, extra_solver_state, backend, seed
+    )
+    parameters = None if adjoint_params is None else tuple(adjoint_params)
+    adjoint = AdjointArguments(
+        adjoint_method, adjoint_adaptive, adjoint_rtol, adjoint_atol, adjoint_options, parameters
+    )
+    return _eagerly(given, adjoint, unused_kwargs)
 
 
-class Call(NamedTuple):
-    """The arguments of one call, by name."""
+class Arguments(NamedTuple):
+    """Those that `sdeint` and `sdeint_adjoint` share."""
 
-    arguments: dict[str, Any]
-    adjoint: bool
+    sde: Any
+    y0: Tensor
+    ts: Times
+    bm: Any = None
+    method: str | None = None
+    dt: Scalar = DEFAULT_DT
+    adaptive: bool = False
+    rtol: Scalar = 1e-5
+    atol: Scalar = 1e-4
+    dt_min: Scalar = 1e-5
+    options: Options = None
+    names: Mapping[str, str] | None = None
+    logqp: bool = False
+    extra: bool = False
+    extra_solver_state: Sequence[Tensor] | None = None
+    backend: str = "auto"
+    seed: int | None = None
 
-    @staticmethod
-    def bind(*args: Any, **kwargs: Any) -> "Call":
-        bound = inspect.signature(sdeint).bind(*args, **kwargs)
-        bound.apply_defaults()
-        return Call(dict(bound.arguments), adjoint=False)
 
-    def reason_for_torchsde(self) -> str | None:
-        if self.arguments["adaptive"]:
-            return "adaptive=True chooses its steps as it goes"
-        return (
-            "method='log_ode' needs full Levy areas"
-            if self.arguments["method"] == "log_ode"
-            else None
+class AdjointArguments(NamedTuple):
+    adjoint_method: str | None
+    adjoint_adaptive: bool
+    adjoint_rtol: Scalar
+    adjoint_atol: Scalar
+    adjoint_options: Options
+    adjoint_params: tuple[Tensor, ...] | None
+
+
+def check(given: Arguments, save_memory: bool = False) -> Problem:
+    problem.check_backend(given.backend)
+    y0 = problem.check_initial_state(given.y0)
+    sde = equation.read(given.sde, y0, given.names, given.logqp)
+    if given.method == "geometric" and (given.logqp or given.adaptive):
+        raise ValueError("method='geometric' supports neither logqp nor adaptive steps.")
+    ts, time_like, time_device = grid.as_given_times(given.ts, y0)
+    method = given.method or problem.default_method(sde)
+    scheme = problem.choose_scheme(sde, method, given.options, given.bm)
+    problem.check_brownian(given.bm, y0)
+    control = None
+    if given.adaptive:
+        control = problem.as_control(
+            grid.check_step_size(given.dt), given.rtol, given.atol, given.dt_min
         )
-
-    def equation_and_start(self) -> tuple[equation.Equation, Tensor, Tensor]:
-        """The SDE, y0 and ts, with logqp's channel added if it was asked for."""
-        given = self.arguments
-        problem.check_backend(given["backend"])
-        y0 = problem.check_initial_state(given["y0"])
-        sde = equation.read(given["sde"], y0, given["names"])
-        if given["method"] == "geometric" and (given["logqp"] or given["adaptive"]):
-            raise ValueError("method='geometric' supports neither logqp nor adaptive steps.")
-        if given["logqp"]:
-            sde, y0 = logqp.augment(sde, y0)
-        return sde, y0, grid.as_times(given["ts"], y0)
-
-    def problem(self) -> problem.Problem:
-        given = self.arguments
-        sde, y0, ts = self.equation_and_start()
-        method = given["method"] or problem.default_method(sde)
-        extra = given["extra_solver_state"]
-        return problem.Problem(
-            sde,
-            problem.choose_scheme(sde, method, given["options"], given["bm"]),
-            y0,
-            grid.with_step(ts, given["dt"], y0.device),
-            given["bm"],
-            problem.as_seed(given["seed"], y0.device),
-            extra_state=None if extra is None else tuple(extra),
-            save_memory=self.adjoint,
-        )
+    extra = given.extra_solver_state
+    return Problem(
+        sde,
+        scheme,
+        pad(y0, (0, 1)) if given.logqp else y0,
+        grid.checked_through(ts, time_device)
+        if control
+        else grid.with_step(ts, given.dt, time_device),
+        given.bm,
+        problem.as_seed(given.seed, y0.device),
+        working_dtype(y0.dtype),
+        None if extra is None else tuple(extra),
+        save_memory,
+        method,
+        control,
+        time_like,
+    )
 
 
-def _eagerly(call: Call) -> Any:
+def _eagerly(given: Arguments, adjoint: AdjointArguments | None, unused: Mapping[str, Any]) -> Any:
     # The grid depends on the values of ts, and capture on running f and g: neither can be traced.
-    return (torch.compiler.disable(_solve) if torch.compiler.is_compiling() else _solve)(call)
+    solve = torch.compiler.disable(_solve) if torch.compiler.is_compiling() else _solve
+    return solve(given, adjoint, unused)
 
 
-def _solve(call: Call) -> Any:
-    given = call.arguments
-    if given["unused_kwargs"]:
-        warnings.warn(f"sdeint: Unexpected arguments {given['unused_kwargs']}", stacklevel=4)
-    if reason := call.reason_for_torchsde():
-        return _hand_over(call, reason)
-    task = call.problem()
-    if task.grid.steps > _SUSPICIOUS_STEPS and given["dt"] is DEFAULT_DT:
+def _solve(given: Arguments, adjoint: AdjointArguments | None, unused: Mapping[str, Any]) -> Any:
+    if unused:
+        warn(f"sdeint: Unexpected arguments {unused}")
+    task = check(given, save_memory=adjoint is not None)
+    if task.grid.steps > _SUSPICIOUS_STEPS and given.dt is DEFAULT_DT and not given.adaptive:
         message = f"This solve takes {task.grid.steps:,} steps at the default dt={DEFAULT_DT}."
-        dispatch.warn_once(given["sde"], f"{message} Pass a dt that suits ts.", UserWarning)
-    trajectory, extra_state = dispatch.solve(task, given["backend"])
-    results: list[Any] = list(logqp.separate(trajectory)) if given["logqp"] else [trajectory]
-    if given["extra"]:
+        warn_once(given.sde, f"{message} Pass a dt that suits ts.", UserWarning)
+    parameters = [] if adjoint is None else _adjoint_parameters(given.sde, adjoint.adjoint_params)
+    if given.method == "log_ode":
+        return _hand_over(given, adjoint, task, parameters)
+    if parameters and torch.is_grad_enabled() and not is_transformed():
+        task = task._replace(y0=_WithZeroGradients.apply(task.y0, *parameters))
+    trajectory, extra_state = run.solve(task, given.backend)
+    results: list[Any] = list(logqp.separate(trajectory)) if given.logqp else [trajectory]
+    if given.extra:
         results.append(tuple(extra_state))
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _hand_over(call: Call, reason: str) -> Any:
-    given = call.arguments
-    sde, y0, ts = call.equation_and_start()
-    grid.check_increasing(ts)
-    dt = grid.check_step_size(given["dt"])
-    if not given["adaptive"]:
-        grid.with_step(ts, given["dt"], y0.device)  # Refuses time that cannot advance.
-    dispatch.refuse_if_named(given["backend"], reason)
-    arguments = {name: value for name, value in given.items() if name not in _OUR_ARGUMENTS}
-    if given["bm"] is None and len(ts) > 1:
+def _adjoint_parameters(sde: Any, given: Iterable[Tensor] | None) -> list[Tensor]:
+    if given is None:
+        given = sde.parameters() if isinstance(sde, torch.nn.Module) else ()
+    return [tensor for tensor in given if tensor.requires_grad]
+
+
+class _WithZeroGradients(torch.autograd.Function):
+    """As under torchsde's adjoint, a parameter that f and g never use gets zeros and not None."""
+
+    @staticmethod
+    def forward(ctx: Any, y0: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.parameters = parameters
+        return y0.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, ...]:
+        return cotangent, *map(torch.zeros_like, ctx.parameters)
+
+
+def _hand_over(
+    given: Arguments, adjoint: AdjointArguments | None, task: Problem, parameters: list[Tensor]
+) -> Any:
+    report(given.sde, given.backend, NotFusableError(LOG_ODE), "Solving with torchsde")
+    arguments = {
+        name: value for name, value in given._asdict().items() if name not in ("backend", "seed")
+    }
+    recorded, y0, times = Recorded(task, is_probe=True), task.y0, task.grid.on_host.times
+    if given.bm is None and task.grid.steps:
         # torchsde would seed its own from NumPy, out of reach of `seed` and torch.manual_seed.
-        seed = problem.as_seed(given["seed"], y0.device)
-        # Left to guess the step size, it can overflow the stack after one sliver of a step.
-        if given["adaptive"]:
-            dt = float(ts[-1] - ts[0]) / _ASSUMED_ADAPTIVE_STEPS
-        arguments["bm"] = BrownianInterval(
-            ts[0],
-            ts[-1],
-            size=(len(y0), sde.check_by_calling(ts[0], y0, None)),
-            dtype=y0.dtype,
-            device=y0.device,
-            dt=dt,
-            entropy=int(problem.random_seed(y0.device) if seed is None else seed) % 2**64,
-            levy_area_approximation=_AREAS.get(
-                given["method"] or problem.default_method(sde), "none"
-            ),
+        seed = int(problem.random_seed(y0.device) if task.seed is None else task.seed)
+        size = (
+            len(y0),
+            recorded.channels
+            if recorded.capture.first
+            else task.equation.check_by_calling(task.first_time(), y0, None),
         )
-    if given["backend"] == "auto":
-        dispatch.warn_once(given["sde"], f"not fused: {reason}. Solving with torchsde.")
-    return (torchsde_sdeint_adjoint if call.adjoint else torchsde_sdeint)(**arguments)
+        arguments["bm"] = brownian.seeded(
+            seed,
+            float(times[0]),
+            float(times[-1]),
+            size,
+            y0.dtype,
+            y0.device,
+            levy_area_approximation="foster",
+        )
+    if adjoint is None:
+        return torchsde_sdeint(**arguments)
+    listed = set(map(id, parameters))
+    if any(t.requires_grad and id(t) not in listed for t in recorded.capture.given_tensors):
+        message = (
+            "f or g uses a tensor that is not in adjoint_params, so log_ode gives it no gradient."
+        )
+        warn_once(given.sde, f"{message} Add it, or use sdeint.", UserWarning)
+    return torchsde_sdeint_adjoint(**arguments, **adjoint._asdict())

@@ -4,9 +4,7 @@ MKL rounds a product differently for each thread count, and values must not depe
 This work is also too small to gain from threads.
 """
 
-import contextlib
 import ctypes
-from collections.abc import Iterator
 
 import torch
 
@@ -17,16 +15,17 @@ _set_openmp = getattr(_libraries, "omp_set_num_threads", lambda count: 0)
 _swap_mkl = getattr(_libraries, "MKL_Set_Num_Threads_Local", lambda count: 0)
 
 
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    if torch.compiler.is_compiling():
+class one_thread:
+    """A class, since a generator would take twice as long to enter."""
+
+    def __enter__(self) -> None:
         # The compiler checks that the count is the same after tracing.
-        yield
-        return
-    openmp, mkl = torch.get_num_threads(), _swap_mkl(1)
-    _set_openmp(1)
-    try:
-        yield
-    finally:
-        _set_openmp(openmp)
-        _swap_mkl(mkl)
+        self._openmp = 1 if torch.compiler.is_compiling() else torch.get_num_threads()
+        if self._openmp > 1:
+            self._mkl = _swap_mkl(1)
+            _set_openmp(1)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._openmp > 1:
+            _set_openmp(self._openmp)
+            _swap_mkl(self._mkl)

@@ -1,0 +1,384 @@
+"""Judges a call's side effects from the Python code that really ran in it.
+
+A profile hook sees each function that is entered and each builtin that is called. A function's
+bytecode says where it may write, so only those places are looked at. A write counts only if its
+target outlives the call.
+"""
+
+import functools
+import gc
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsde.capture.bytecode import Path, Site, summarise
+from fastsde.capture.places import MISSING, NUMPY_GENERATORS, UNKNOWN, Place, place_of, state_of
+from fastsde.errors import NotFusableError
+
+# Packages whose own Python keeps nothing between calls that could change a result.
+_TRUSTED = frozenset(
+    """torch numpy fastsde opt_einsum sympy abc contextlib dataclasses enum functools inspect re
+    typing warnings weakref _weakrefset""".split()  # noqa: SIM905
+)
+_PURE_MODULES = _TRUSTED | frozenset(
+    """builtins math cmath itertools sys scipy _abc _bisect _functools _operator _thread
+    _warnings""".split()  # noqa: SIM905
+)
+_IMPURE_FUNCTIONS = frozenset(
+    """print input open exec breakpoint setitem delitem insort insort_left insort_right copyto put
+    putmask place fill_diagonal put_along_axis""".split()  # noqa: SIM905
+)
+_READERS = frozenset(
+    "get items keys values index count copy __getitem__ __contains__ __len__".split()  # noqa: SIM905
+)
+_ARRAY_WRITERS = ("fill", "sort", "put", "resize", "partition", "itemset", "__setitem__")
+_UNCHANGING = (
+    *(Tensor, type, str, bytes, int, float, complex, tuple, frozenset, range, slice, np.generic),
+    *(torch.dtype, torch.device, type(threading.Lock()), type(threading.RLock())),
+)
+_SCRIPTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch._C.ScriptMethod)
+_TENSOR_METHODS = frozenset(dir(Tensor)) - {"multinomial", "put"}
+# torch.func passes tensors to and from its wrappers in these, where no TorchFunctionMode sees.
+WRAPPINGS = ("_add_batch_dim", "_remove_batch_dim", "_wrap_tensor_for_grad", "unwrap_tensors")
+_CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
+_BOUND = (types.MethodType, types.MethodWrapperType)
+_NUMPY_WRITERS = [getattr(np, name) for name in _IMPURE_FUNCTIONS if hasattr(np, name)]
+
+DRAWS = "draws random numbers"
+DRAW_OUTSIDE = "Only dropout can be drawn in the kernel. Draw the rest before the solve."
+_INDEX_BY_T = "Index a tensor by t instead."
+_MOVE_IT = "Move it out of f and g, or do it on the solve's result."
+
+
+class Stop(BaseException):
+    """Ends a probe. Not an Exception, so that it passes the user's own `except` clauses."""
+
+
+class Effect(NamedTuple):
+    reason: str
+    advice: str = _MOVE_IT
+    # What changed, for `places.state_of`.
+    target: Any = None
+
+    def refusal(self) -> NotFusableError:
+        return NotFusableError(self.reason, self.advice)
+
+
+class Count(NamedTuple):
+    """The call added `amount` to a place or a tensor, which can be read under `names`."""
+
+    target: Any
+    amount: int
+    names: set[Any]
+    reason: str
+
+    def add(self, calls: int) -> None:
+        if isinstance(self.target, Place):
+            self.target.write(self.target.read() + calls * self.amount)
+        else:
+            self.target.data.add_(calls * self.amount)
+
+
+def where(code: types.CodeType, line: int | None) -> str:
+    return f"{os.path.basename(code.co_filename)}:{line}"
+
+
+class Function:
+    """What is known of a code object before it runs."""
+
+    def __init__(self, frame: types.FrameType) -> None:
+        code = self.code = frame.f_code
+        module = str(frame.f_globals.get("__name__"))
+        # What runs beneath an import, a finalizer or a PyTorch operation is not f's doing.
+        self.is_aside = module.startswith(("importlib.", "_frozen_importlib")) or code.co_name in (
+            "__del__",
+            "__torch_function__",
+        )
+        self.is_wrapping = module.startswith("torch._functorch") and code.co_name in WRAPPINGS
+        self.is_users = module.partition(".")[0] not in _TRUSTED and not self.is_aside
+        self.matters = (
+            self.is_users or self.is_aside or self.is_wrapping or code is _CUSTOM_FUNCTION
+        )
+        sites, self.reads, assigned = summarise(code) if self.is_users else ((), frozenset(), ())
+        # Those whose targets are known on entry, and those known only on return.
+        self.early: list[Site] = []
+        self.late: list[Site] = []
+        for site in sites:
+            keys = [key for _, key in site.path.steps if isinstance(key, Path)]
+            is_late = any(p.scope == "local" and p.root in assigned for p in (site.path, *keys))
+            if site.action != "call" or not _is_plainly_harmless(site.path, frame):
+                (self.late if is_late else self.early).append(site)
+
+
+def _is_plainly_harmless(callee: Path, frame: types.FrameType) -> bool:
+    if callee.scope != "global":
+        return bool(callee.steps) and callee.steps[-1][1] in _TENSOR_METHODS
+    root = frame.f_globals.get(callee.root)
+    return isinstance(root, types.ModuleType) and root.__name__.partition(".")[0] in (
+        "torch",
+        "math",
+    )
+
+
+class _Collector:
+    """The garbage collector waits while a call is watched, since it runs other people's code."""
+
+    def __init__(self) -> None:
+        self._lock, self._pauses, self._was_enabled = threading.Lock(), 0, False
+
+    def pause(self) -> None:
+        with self._lock:
+            self._was_enabled = self._was_enabled if self._pauses else gc.isenabled()
+            self._pauses += 1
+            gc.disable()
+
+    def resume(self) -> None:
+        with self._lock:
+            self._pauses -= 1
+            if self._was_enabled and not self._pauses:
+                gc.enable()
+
+
+_collector = _Collector()
+# By id, since hashing a code object takes as long as a small operation.
+_functions: dict[int, Function] = {}
+
+
+class Monitor:
+    """Watches one call. As a `probe`, it keeps what is needed to undo the call."""
+
+    def __init__(self, probe: bool, on_wrapping: Callable[[types.FrameType, Any], None]) -> None:
+        self.ran: dict[Function, None] = {}
+        # The user's innermost frame.
+        self.frame: Any = None
+        self.effects: list[Effect] = []
+        # What cannot be fused, but changes nothing.
+        self.obstacles: list[NotFusableError] = []
+        self.counts: list[Count] = []
+        self.is_probe = probe
+        # For a probe: what it changed, each with its state beforehand.
+        self.saved: list[tuple[Any, Any]] = []
+        self.on_wrapping: Any = on_wrapping
+        # By id, objects that were written to, each with (finding, saved state) for its writes.
+        self._suspects: dict[int, tuple[Any, list[tuple[Effect | Count, Any]]]] = {}
+        # (owner's id, key) -> place, first value, and the sites that changed it.
+        self._changes: dict[Any, tuple[Place, Any, list[tuple[Site, types.FrameType]]]] = {}
+        self._blind_stores: list[tuple[types.CodeType, Site]] = []
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        outer: list[tuple[Any, Any]] = []
+        aside = wrapping = None
+        is_heard = False
+
+        def hook(frame: types.FrameType, event: str, arg: Any) -> None:
+            nonlocal aside, wrapping, is_heard
+            if event == "call":
+                if aside:
+                    return
+                is_heard = True
+                known = _functions.get(id(frame.f_code)) or _learn(frame)
+                if not known.matters:
+                    return
+                if known.is_users:
+                    outer.append((self.frame, self._enter(known, frame)))
+                    self.frame = frame
+                elif known.is_aside:
+                    aside = frame
+                elif known.is_wrapping:
+                    wrapping = frame
+                else:
+                    reason = f"a custom autograd.Function or backward hook runs at {self.where()}"
+                    advice = "Use plain operations, with .detach() to stop a gradient."
+                    self.obstacles.append(NotFusableError(reason, advice))
+            elif event == "return":
+                if frame is self.frame and outer:
+                    self.frame, watched = outer.pop()
+                    if watched:
+                        self._leave(frame, *watched)
+                elif frame is aside:
+                    aside = None
+                elif frame is wrapping:
+                    wrapping = None
+                    self.on_wrapping(frame, arg)
+            elif event == "c_call" and frame is self.frame and outer:
+                self._builtin(arg)
+
+        self.frame = sys._getframe()
+        self._callee(function, None, lambda: "the SDE's function")
+        previous: Any = sys.getprofile()
+        _collector.pause()
+        sys.setprofile(hook)
+        try:
+            return function(*args)
+        finally:
+            is_heard = is_heard and sys.getprofile() is hook
+            # cProfile's object cannot be set as a hook, and has to be asked.
+            sys.setprofile(previous if callable(previous) else None)
+            if not callable(previous) and hasattr(previous, "enable"):
+                previous.enable()
+            _collector.resume()
+            if not is_heard and sys.exc_info()[0] is not Stop:
+                self.effects.append(Effect("a debugger or profiler kept f from being watched", ""))
+            self.frame = None
+
+    def describe(self, name: str) -> str:
+        """The function that was called, with its line if it is the user's."""
+        code = next((function.code for function in self.ran), None)
+        return f"{name} at {where(code, code.co_firstlineno)}" if code else name
+
+    def where(self) -> str:
+        return where(self.frame.f_code, self.frame.f_lineno)
+
+    def note(self, target: Any, effect: Effect) -> None:
+        """The call is about to change `target` for certain."""
+        self.effects.append(effect._replace(target=target))
+        if self.is_probe:
+            self.saved.append((target, state_of(target)))
+
+    def _suspect(self, target: Any, reason: str, advice: str = _MOVE_IT) -> None:
+        while isinstance(target, np.ndarray) and isinstance(target.base, np.ndarray):
+            target = target.base
+        # A class refers to itself, so one is known to be temporary only from its body having run.
+        if isinstance(target, type):
+            is_harmless = any(each.code.co_name == target.__name__ for each in self.ran)
+        else:
+            is_harmless = isinstance(target, _UNCHANGING)
+        if not is_harmless and id(target) not in self._suspects:
+            state = state_of(target) if self.is_probe else None
+            self._suspects[id(target)] = (target, [(Effect(reason, advice), state)])
+
+    def _enter(self, function: Function, frame: types.FrameType) -> Any:
+        self.ran[function] = None
+        if not (function.early or function.late):
+            return None
+        variables = frame.f_locals
+        stores = [self._site(site, frame, variables, True) for site in function.early]
+        stores = list(filter(None, stores))
+        return (stores, function.late) if stores or function.late else None
+
+    def _leave(self, frame: types.FrameType, stores: list[Any], late: list[Site]) -> None:
+        variables = frame.f_locals
+        for site, place, before in stores:
+            if place.read() is not before:
+                change = self._changes.setdefault((id(place.owner), place.key), (place, before, []))
+                change[2].append((site, frame))
+        for site in late:
+            self._site(site, frame, variables, False)
+
+    def _site(self, site: Site, frame: types.FrameType, variables: Any, is_early: bool) -> Any:
+        """Gives what `_leave` compares, for a store whose place can be read beforehand."""
+        place = place_of(site.path, frame, variables)
+        value, at = place.read(), functools.partial(where, frame.f_code, site.line)
+        if site.action == "call":
+            if not isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+                self._callee(value, place.owner, lambda: f"{site.path} at {at()}")
+        elif site.action == "advance":
+            if isinstance(value, Iterator):
+                self._suspect(value, f"the iterator {site.path} advances at {at()}", _INDEX_BY_T)
+                if self.is_probe and is_early and site.path.steps:
+                    raise Stop  # An iterator cannot be put back.
+        elif site.action == "update":
+            if hasattr(type(value), "__iadd__") or isinstance(value, set | dict):
+                self._suspect(value, f"{site.path} is changed in place at {at()}")
+        elif place.owner is UNKNOWN or not site.path.scope:
+            self._blind_stores.append((frame.f_code, site))
+        elif is_early and value is not UNKNOWN:
+            return site, place, value
+        elif place.owner is not MISSING:
+            self._suspect(place.owner, f"{site.path} is assigned at {at()}")
+        return None
+
+    def _callee(self, callee: Any, owner: Any, name: Callable[[], str]) -> None:
+        """The hook is not told of calls to TorchScript or NumPy, nor of those through partial."""
+        while isinstance(callee, functools.partial):
+            callee = callee.func
+        owner = getattr(callee, "__self__", owner) if type(callee) in _BOUND else owner
+        if isinstance(callee, _SCRIPTED):
+            reason = f"{name()} is TorchScript"
+            self.effects.append(Effect(reason, "Use the module or function unscripted."))
+        elif isinstance(owner, NUMPY_GENERATORS):
+            self._suspect(owner, f"{name()} {DRAWS}", DRAW_OUTSIDE)
+        elif isinstance(callee, types.BuiltinFunctionType):
+            self._builtin(callee)
+        elif isinstance(owner, Iterator) or (owner is np and callee in _NUMPY_WRITERS):
+            self.effects.append(Effect(f"{name()} changes an object"))
+
+    def _builtin(self, function: Any) -> None:
+        owner, name = function.__self__, function.__name__
+        if isinstance(owner, _UNCHANGING) or name in _READERS:
+            return
+        if owner is None or isinstance(owner, types.ModuleType) or "pybind11" in str(type(owner)):
+            package = (function.__module__ or "").partition(".")[0]
+            is_pure = package in _PURE_MODULES or not (package or owner)
+            if not is_pure or name in _IMPURE_FUNCTIONS:
+                self.effects.append(Effect(f"{name} at {self.where()} may have side effects"))
+        elif hasattr(owner, "getrandbits"):
+            self._suspect(owner, f"{name} at {self.where()} {DRAWS}", DRAW_OUTSIDE)
+        elif not isinstance(owner, np.ndarray | np.ufunc) or name in _ARRAY_WRITERS:
+            kind = type(owner).__name__
+            self._suspect(owner, f"{name} at {self.where()} changes a {kind} that outlives f")
+
+    def conclude(self, tensor_stores: Callable[[], set[tuple[types.CodeType, int | None]]]) -> None:
+        """Settles `effects` and `counts`. `tensor_stores` are the lines that wrote to a tensor."""
+        for code, site in self._blind_stores:
+            if (code, site.line) not in tensor_stores():
+                self.effects.append(Effect(f"{site.path} is assigned at {where(code, site.line)}"))
+        while self._changes:
+            self._judge_change(*self._changes.pop(next(iter(self._changes))))
+        _drop_temporaries(self._suspects)
+        for owner, findings in self._suspects.values():
+            for found, state in findings:
+                target = found.target._replace(owner=owner) if found.target else owner
+                listed: list[Any] = self.counts if isinstance(found, Count) else self.effects
+                listed.append(found._replace(target=target))
+                if self.is_probe:
+                    self.saved.append((target, state))
+
+    def _judge_change(self, place: Place, before: Any, stores: list[Any]) -> None:
+        site, frame = stores[0]
+        after = place.read()
+        if site.path.scope == "free" and not site.path.steps:
+            place = Place(_cell(frame, site.path.root), ".", "cell_contents")
+        at = where(frame.f_code, site.line)
+        # The owner is held only once, so that it can be seen whether anything else holds it.
+        ownerless = place._replace(owner=None)
+        found: Effect | Count = Effect(f"{site.path} is assigned at {at}", target=ownerless)
+        if type(after) in (int, float) and (before is MISSING or type(before) in (int, float)):
+            amount = after - (0 if before is MISSING else before)
+            if not amount and before is not MISSING:
+                return
+            steps = [site.increment for site, _ in stores]
+            if all(step is not None and step % 1 == 0 for step in steps) and sum(steps) == amount:
+                reason = f"{site.path} counts calls at {at}, and is read as well"
+                found = Count(ownerless, amount, site.path.names, reason)
+        self._suspects.setdefault(id(place.owner), (place.owner, []))[1].append((found, before))
+
+
+def _learn(frame: types.FrameType) -> Function:
+    if len(_functions) > 4096:
+        _functions.clear()
+    return _functions.setdefault(id(frame.f_code), Function(frame))
+
+
+def _cell(frame: types.FrameType, name: str) -> types.CellType | None:
+    """A finished frame shows its function to the garbage collector, and in no other way."""
+    for item in gc.get_referents(frame):
+        if isinstance(item, types.FunctionType) and item.__code__ is frame.f_code:
+            return (item.__closure__ or ())[frame.f_code.co_freevars.index(name)]
+    return None
+
+
+def _drop_temporaries(suspects: dict[int, tuple[Any, Any]]) -> None:
+    """Drops the objects that nothing else refers to. One may hold another, so it repeats."""
+    unshared = {0: (object(),)}
+    alone = sys.getrefcount(unshared[0][0])
+    while gone := [key for key in suspects if sys.getrefcount(suspects[key][0]) <= alone]:
+        for key in gone:
+            del suspects[key]

@@ -51,7 +51,10 @@ FILES = {
 }
 
 
-@pytest.fixture(scope="module", params=FILES)
+ROWS = [pytest.param(row, marks=[pytest.mark.full] * (row != "plain")) for row in FILES]
+
+
+@pytest.fixture(scope="module", params=ROWS)
 def file(request, tmp_path_factory):
     make, saving, _ = FILES[request.param]
     path = tmp_path_factory.mktemp("reading") / "table.csv"

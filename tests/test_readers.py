@@ -199,6 +199,14 @@ def test_what_pandas_saves_reads_as_its_csv_does(tmp_path, suffix):
     assert y.tolist() == ["b", "\xe9"]
 
 
+def test_a_fault_in_a_parquet_file_has_its_row(load):
+    frame = pd.DataFrame({"id": 1, "t": [0.5, 1, 2], "x": [NAN, 1, np.inf], "label": 2.5})
+    with pytest.raises(ValueError, match="line 3, column 'x': 'inf' is not a finite"):
+        load(frame.to_parquet(), ".parquet")
+    X, y = load(frame.to_parquet(), ".parquet", skip_lines=[3], regression=True)
+    assert (X.index.tolist(), y.tolist()) == ([("1", 0.5), ("1", 1)], [2.5])
+
+
 def test_packed_files_keep_their_format_and_limit(load, tmp_path, monkeypatch):
     np.testing.assert_array_equal(load(gzip.compress(TS.encode()), ".ts.gz")[0], VALUES)
     with zipfile.ZipFile(tmp_path / "two.zip", "w") as archive:

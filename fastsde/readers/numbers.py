@@ -84,7 +84,7 @@ def to_numbers(texts: pd.Series, decimal: str, options: Options, place: str = ""
     """Floats, with NaN for the gaps. `texts` has line numbers for its index."""
     if (values := plain_numbers(texts, decimal, options)) is not None:
         return values
-    codes, spellings = pd.factorize(texts.astype(TEXT))
+    codes, spellings = pd.factorize(texts)
     values = np.full(len(spellings), np.nan)
     for code, text in enumerate(spellings.to_numpy(object)):
         if is_gap(text, options):

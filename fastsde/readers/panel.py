@@ -1,10 +1,13 @@
 """The form that every reader returns: sktime's pd-multiindex, and a label for each series."""
 
+import itertools
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from fastsde.readers.labels import folded
 from fastsde.readers.options import Options
@@ -100,7 +103,10 @@ def one_row_per_time(
     # The stable sort is the quicker one where rows come in sorted runs.
     order = keys.argsort(kind="stable" if rises > 0.9 * len(keys) else None)
     if np.diff(keys[order]).all():
-        return X.take(order)
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            columns = pool.map(np.take, [X[name].to_numpy() for name in X], itertools.repeat(order))
+            index = X.index.take(order)
+        return pd.DataFrame(dict(zip(X, columns, strict=True)), index, copy=False)
     if options.repeated_times is None:
         row = pd.Index(keys).duplicated().argmax()
         (series, time), (first, second) = X.index[row], np.asarray(lines)[keys == keys[row]][:2]

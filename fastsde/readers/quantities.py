@@ -8,7 +8,7 @@ import pandas as pd
 
 from fastsde.readers.numbers import is_gap, is_number, plain_numbers, to_numbers
 from fastsde.readers.options import Options
-from fastsde.readers.text import TEXT, shown
+from fastsde.readers.text import TEXT, as_text, shown
 
 # Spreadsheets write them in their own language.
 _TRUTHS = ["false true", "no yes", "f t", "n y", "falsch wahr", "faux vrai", "falso verdadero"]
@@ -33,7 +33,7 @@ def to_quantities(cells: pd.Series, decimal: str, options: Options, what: str) -
     """`cells` has line numbers for its index, and `what` names it in a message."""
     if (values := plain_numbers(cells, decimal, options)) is not None:
         return values
-    cells = cells.astype(TEXT)
+    cells = as_text(cells)
     spellings = cells.drop_duplicates()
     texts = spellings[[not is_gap(text, options) for text in spellings.to_numpy(object)]]
     found = _truths(texts)

@@ -22,7 +22,7 @@ class PanelInterface(SDEEstimator, BasePanelMixin):
         """sktime's, which fit calls. It keeps what scikit-learn's searches lend for one fit."""
         lent = {name: value for name, value in vars(self).items() if "callback_ctx" in name}
         super().reset()
-        vars(self).update(lent)
+        self.__dict__.update(lent)
         return self
 
     def __sklearn_tags__(self) -> Tags:

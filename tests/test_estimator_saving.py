@@ -51,6 +51,41 @@ def test_files_of_the_first_version_predict_as_they_did():
     )
 
 
+def sample_inputs():
+    """A panel with gaps and a static channel; two series of which one leads; and their driver."""
+    series, time = np.ogrid[:24, :40]
+    waves = np.sin(time * (1 + 0.2 * (series % 2)) + series), np.sin(time**2) + series / 24
+    cube = np.stack([*waves, series + 0 * time], 1)
+    cube[:, :2, 3::5] = np.nan
+    driver, walk = np.cos(np.arange(82) ** 2), np.sin(np.arange(82) ** 3).cumsum()
+    y = pd.DataFrame({"leads": walk[2:] + driver[:80], "follows": walk[:-2]})
+    y.iloc[[20, 50], 0] = np.nan
+    return cube, y, pd.DataFrame({"driver": driver})
+
+
+def sample_answers(estimator):
+    cube, y, driver = sample_inputs()
+    calls = {
+        "NeuralSDEClassifier": lambda: estimator.predict_proba(cube[..., ::-1]),
+        "NeuralSDERegressor": lambda: estimator.predict_interval(cube),
+        "NeuralSDEForecaster": lambda: estimator.predict_interval(X=driver),
+        "NeuralSDEImputer": lambda: estimator.transform(y),
+    }
+    return np.asarray(calls[type(estimator).__name__]())
+
+
+@pytest.mark.filterwarnings("ignore:No data was held out")
+@pytest.mark.parametrize("name", ["classifier", "regressor", "forecaster", "imputer"])
+def test_files_of_the_second_version_answer_as_they_did(name):
+    estimator = load(SAVED / f"{name}-2.npz")
+    np.testing.assert_allclose(sample_answers(estimator), estimator.metadata_["answers"], atol=2e-3)
+
+
+def test_a_regressor_of_the_first_version_has_no_intervals():
+    with pytest.raises(ValueError, match="Fit it again"):
+        load(SAVED / "regressor-1.npz").predict_interval(X)
+
+
 @pytest.mark.parametrize(
     "y",
     [

@@ -49,7 +49,8 @@ FASTSDE_INLINE void accumulate(V (&sums)[Size][Vectors], const Lane<V>* scalars,
     for (int i = 0; i < Size; ++i) {
         const V scalar = splat<V>(scalars[i * Apart]);
         FASTSDE_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[i][v] = multiply_add(scalar, loaded[v], sums[i][v]);
+        for (int v = 0; v < Vectors; ++v)
+            sums[i][v] = in_register(multiply_add(scalar, loaded[v], sums[i][v]));
     }
 }
 
@@ -106,13 +107,23 @@ FASTSDE_OUTLINE void multiply_block(const Product<T>& product, int first_i, int 
     const V* panel = product.scalars + first_i;
     const int64_t k_stride = product.k_stride, apart = product.v_stride;
     const V* vectors = product.vectors + first_v * apart;
-    for (int left = product.inputs; left > 0; left -= kLanes<T>, panel += product.height) {
-        if (left % 16 < kLanes<T>) lookahead.fetch();
+    constexpr int kBetweenFetches = kVectorBytes == 64 ? 16 : 32;
+    // Narrow vectors make short loops. Only the large blocks are worth the code.
+    constexpr bool kUnrolls = kVectorBytes < 64 && 2 * Size * Vectors >= kVectorRegisters;
+    const int inputs = product.inputs;
+    for (int k = 0; k < inputs; k += kLanes<T>, panel += product.height) {
+        if (k % kBetweenFetches == 0) lookahead.fetch();
         const T* scalars = reinterpret_cast<const T*>(panel);
-        const T* const end = opaque(scalars + smaller(left, kLanes<T>));
+        if (kUnrolls && k + kLanes<T> <= inputs) {
+            FASTSDE_UNROLL
+            for (int lane = 0; lane < kLanes<T>; ++lane, vectors = opaque(vectors + k_stride))
+                accumulate<kLanes<T>>(sums, scalars + lane, vectors, apart);
+            continue;
+        }
+        const T* const end = opaque(scalars + smaller(inputs - k, kLanes<T>));
         do {
             accumulate<kLanes<T>>(sums, scalars, vectors, apart);
-            vectors += k_stride;
+            vectors = opaque(vectors + k_stride);
         } while (++scalars < end);
     }
 
@@ -129,6 +140,8 @@ template <class T, int Largest, int Vectors>
 FASTSDE_INLINE void multiply_vectors(const Product<T>& product, int& first_v,
                                      Lookahead& lookahead) {
     for (; first_v + Vectors <= product.count; first_v += Vectors) {
+        // Two blocks of two do better than three and one.
+        if (Vectors == 3 && product.count - first_v == 4) return;
         for_blocks<Largest>(product.height, [&](int first, int size) {
             with_constant<Largest>(size, [&](auto constant) {
                 multiply_block<T, constant, Vectors>(product, first, first_v, lookahead);
@@ -140,10 +153,11 @@ FASTSDE_INLINE void multiply_vectors(const Product<T>& product, int& first_v,
 template <class T>
 FASTSDE_OUTLINE void multiply(const Product<T>& product, Lookahead& lookahead) {
     int first_v = 0;
-    // With few rows, only more vectors give enough sums that do not wait for each other.
-    if (product.height <= 3) multiply_vectors<T, 3, 4>(product, first_v, lookahead);
-    // The sums of a block fill the registers, but for its vectors and one scalar.
-    multiply_vectors<T, kVectorRegisters == 32 ? 12 : 6, 2>(product, first_v, lookahead);
+    // The sums of a block fill the registers, but for its vectors and one scalar. The widest blocks
+    // load the fewest scalars, and have enough sums for one row not to wait on itself.
+    constexpr int kWidest = kVectorRegisters == 32 ? 4 : 3;
+    multiply_vectors<T, kSumRegisters / kWidest, kWidest>(product, first_v, lookahead);
+    multiply_vectors<T, kSumRegisters / 2, 2>(product, first_v, lookahead);
     multiply_vectors<T, 8, 1>(product, first_v, lookahead);
 }
 
@@ -154,6 +168,7 @@ class OuterProducts {
     // A block's scalars are neighbouring lanes of one vector.
     static constexpr int kSize =
         kLanes<T> < kVectorRegisters / 4 ? kLanes<T> : kVectorRegisters / 4;
+    static constexpr int kWidest = kSumRegisters < 12 ? 2 : 3;
 
   public:
     OuterProducts(const Operand& weight, const Share& share, int32_t& pending)
@@ -183,8 +198,8 @@ class OuterProducts {
 
     FASTSDE_OUTLINE void multiply_out(const V* left, const V* right, int64_t depth, int rows,
                                       Lookahead& lookahead) const {
-        for_blocks<3>(vectors_for<T>(sums_.width), [&](int first, int size) {
-            with_constant<3>(size, [&](auto constant) {
+        for_blocks<kWidest>(vectors_for<T>(sums_.width), [&](int first, int size) {
+            with_constant<kWidest>(size, [&](auto constant) {
                 multiply_strip<constant>(at(sums_.total) + first * sums_.stride, left,
                                          right + first * depth, depth, rows, lookahead);
             });
@@ -202,11 +217,8 @@ class OuterProducts {
             for_each_sum<kSize, Vectors>([&](int i, int v) { sums[i][v] = V{}; });
             const T* scalars =
                 reinterpret_cast<const T*>(left + first / kLanes<T> * depth) + first % kLanes<T>;
-            const V* vectors = right;
-            do {
-                accumulate<1>(sums, scalars, vectors, depth);
-                scalars += kLanes<T>;
-            } while (++vectors < right + rows);
+            _Pragma("GCC unroll 4") for (int64_t row = 0; row < rows; ++row)
+                accumulate<1>(sums, scalars + row * kLanes<T>, right + row, depth);
             for_each_sum<kSize, Vectors>(
                 [&](int i, int v) { total[v * stride + i] += sums[i][v]; });
         }

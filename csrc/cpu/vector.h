@@ -36,6 +36,12 @@ constexpr int kVectorRegisters = 32;
 #else
 constexpr int kVectorRegisters = 16;
 #endif
+#if defined(__FMA__) || defined(__aarch64__)
+constexpr int kSumRegisters = kVectorRegisters * 3 / 4;
+#else
+// A product needs a register of its own before it is added.
+constexpr int kSumRegisters = 10;
+#endif
 
 template <class T, int Bytes>
 struct VectorOf {
@@ -63,6 +69,16 @@ template <class P>
 FASTSDE_INLINE P* opaque(P* pointer) {
     asm("" : "+r"(pointer));
     return pointer;
+}
+
+// The same vector, computed here and now. Where every register is taken, a load that the compiler
+// moved past this would spill one.
+template <class V>
+FASTSDE_INLINE V in_register(V x) {
+#ifdef FASTSDE_INTRINSIC
+    asm volatile("" : "+v"(x));
+#endif
+    return x;
 }
 
 template <class V, class Function>
@@ -110,7 +126,11 @@ FASTSDE_INLINE V multiply_add(V a, V b, V c) {
 // NaN stays NaN.
 template <class V>
 FASTSDE_INLINE V relu(V x) {
-    const V zero{};
+    // Hidden from the compiler, which then finds the one instruction for this.
+    V zero{};
+#ifdef FASTSDE_INTRINSIC
+    asm("" : "+v"(zero));
+#endif
     return zero > x ? zero : x;
 }
 

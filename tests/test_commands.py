@@ -331,7 +331,7 @@ def test_the_tutorial(run):
             exec(code, names)
         else:
             printed += "".join(run(line.removeprefix("fastsde ")).out for line in code.splitlines())
-    assert re.search(r"```text\n(.*?)```", page, re.S)[1] in Path("pumps.csv").read_text()
+    assert re.search(r"```text\n(.*\n.*\n)", page)[1] in Path("pumps.csv").read_text()
     assert float(re.search(r"Test accuracy on 10 series: (\S+)", printed)[1]) >= 0.85
     assert pd.read_csv("state.csv")["prediction"].tolist() == ["healthy", "worn"] * 2
     days = pd.read_csv("days.csv")["prediction"]

@@ -56,6 +56,26 @@ def write_through_a_view(s, t, y):
     return h.sin()
 
 
+def assigns(index):
+    def drift(s, t, y):
+        z = s.layer(y)
+        z[index] = 0
+        return z
+
+    return drift
+
+
+def transform_under_no_grad(s, t, y):
+    with torch.no_grad():
+        slope = torch.func.grad(lambda x: s.layer(x).sin().sum())(y)
+    return slope * s.vector
+
+
+def derivative_by_t(s, t, y):
+    u = t.clone().requires_grad_()
+    return y * torch.autograd.grad(u.sin(), u, create_graph=True)[0]
+
+
 def swallows_everything(s, t, y):
     try:
         return y - y.mean(0)
@@ -90,6 +110,10 @@ TRAPS = {
     "tensor hook": (tensor_hook, "autograd"),
     "TorchScript": (lambda s, t, y: scripted(y), "TorchScript"),
     "hidden TorchScript": (hidden_from_names(scripted), "a new tensor or number"),
+    "hidden TorchScript of t": (
+        lambda s, t, y: y * hidden_from_names(scripted)(s, t, (t > 0.9).to(y)),
+        "a new tensor or number",
+    ),
     "write through a view": (write_through_a_view, "through a view"),
     "shape by mask of t": (lambda s, t, y: y * s.knots[s.knots <= t].sum(), "getitem"),
     "shape by slice of t": (lambda s, t, y: y * s.knots[: (4 * t).long() + 1].sum(), "getitem"),
@@ -102,6 +126,16 @@ TRAPS = {
             y + F.linear(s.context[0, :, :0], s.matrix[:, :0]) + y[:, :0].sum(1, keepdim=True)
         ),
         "columns",
+    ),
+    "last rows assigned": (assigns(slice(3, None)), "mixes batch rows"),
+    "first rows assigned": (assigns((slice(3), ..., 0)), "mixes batch rows"),
+    "rows padded": (lambda s, t, y: F.pad(y, (0, 0, 3, -3)), "mixes batch rows"),
+    "torch.func under no_grad": (transform_under_no_grad, "under no_grad"),
+    "derivative by t": (derivative_by_t, "differentiates by t"),
+    "sparse matrix": (lambda s, t, y: (s.matrix.detach().to_sparse() @ y.T).T, "sparse"),
+    "pinv with a tolerance": (
+        lambda s, t, y: torch.linalg.pinv(y.view(-1, 2, 2), rtol=0.3).flatten(1).tanh(),
+        "tolerance",
     ),
     "mean of rows": (lambda s, t, y: y - y.mean(0), "mixes batch rows"),
     "mean of all": (lambda s, t, y: y - y.mean(), "mixes batch rows"),

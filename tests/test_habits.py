@@ -151,6 +151,9 @@ NUMBERS = {
     "variable used twice": in_a_variable_used_twice,
     "an integer that waits": while_an_integer_waits,
     "inside vmap": lambda s, t, y: torch.vmap(lambda row: row.sin() * math.cos(t))(y),
+    "picks a value of the state": lambda s, t, y: s.layer([y.sin(), y.cos()][float(t) > 0.4]),
+    "picks one use of a tensor": lambda s, t, y: y.sin() * STORED[0] + STORED[int(4 * t)],
+    "picks the result": lambda s, t, y: [y.sin(), y.cos()][math.sin(t) > 0.4],
 }
 STORED = list(torch.linspace(-1, 1, 5 * SIZE).double().view(5, SIZE))
 
@@ -212,6 +215,7 @@ def assigns_by_list(s, t, y):
 
 OPERATIONS = {
     "no_grad": under_no_grad,
+    "inference_mode": lambda s, t, y: torch.inference_mode()(s.layer)(y).clone() * s.vector,
     "vmap": lambda s, t, y: torch.vmap(lambda row: s.layer(row).tanh() * row[0] - row.mean())(y),
     "vmap with a context": lambda s, t, y: torch.vmap(
         lambda a, b, c: a.sin() * b + s.matrix @ a * c, (0, 0, None)
@@ -356,6 +360,20 @@ def in_a_dict(sde):
     return count, lambda: sde.stats["calls"]
 
 
+def twice_and_by_rows(sde):
+    sde.tallies = {"drift": 0}
+
+    def inner(rows):
+        sde.calls += rows
+
+    def count():
+        sde.calls += 1
+        sde.tallies["drift"] += 1
+        inner(5)
+
+    return count, lambda: (sde.calls, sde.tallies)
+
+
 def in_a_list(sde):
     calls = [0]
 
@@ -421,7 +439,16 @@ def assert_counts_alike(counter, noise_type="diagonal", sde_type="ito", **option
 
 @pytest.mark.parametrize(
     "counter",
-    [in_an_attribute, spelt_out, in_a_dict, in_a_list, in_a_closure, in_a_global, in_a_buffer],
+    [
+        in_an_attribute,
+        spelt_out,
+        in_a_dict,
+        twice_and_by_rows,
+        in_a_list,
+        in_a_closure,
+        in_a_global,
+        in_a_buffer,
+    ],
 )
 def test_a_counter_ends_where_torchsde_leaves_it(counter):
     assert_counts_alike(counter, method="euler")

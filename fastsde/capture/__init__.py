@@ -9,7 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,9 @@ from torch import Tensor
 
 from fastsde.cache import CACHE
 from fastsde.capture import following
-from fastsde.capture.effects import Count, Effect
+from fastsde.capture.effects import Count, Effect, Monitor
 from fastsde.capture.lowering import Lowering
-from fastsde.capture.recorder import Entry, Recorder, memory_of
+from fastsde.capture.recorder import Recorder, UnseenWork, memory_of
 from fastsde.capture.recording import Recording, record
 from fastsde.capture.signature import Signature, is_zero, reads_what_varies, sign
 from fastsde.capture.trace import Parser, Trace, Variation
@@ -84,8 +84,8 @@ class Capture:
         # By name: a recording for each way through its branches on t that has been seen.
         self._branches: dict[str, collections.deque[Stage]] = {}
         self._grad_enabled = torch.is_grad_enabled()
-        # Whether a number that Python made from t has been turned into a table.
-        self.has_tabulated = False
+        # Whether f or g has been seen to hand t to Python.
+        self.hands_t_to_python = False
 
     def call(
         self, name: str, function: Callable[..., Any], t: Tensor, y: Tensor, *noise: Tensor
@@ -111,9 +111,7 @@ class Capture:
         except Exception as error:
             raise NotFusableError(f"{name} raised {error!r} while it was recorded") from error
 
-    def _probe(
-        self, name: str, t: Tensor, script: Iterator[Entry] | None = None, y: Tensor | None = None
-    ) -> Recording:
+    def _probe(self, name: str, t: Tensor, y: Tensor | None = None) -> Recording:
         first_t, y0, *noise = self._calls[name][1]
         y = y0 if y is None else y
         with unseen_by_checkpoints():
@@ -124,7 +122,7 @@ class Capture:
                 y,
                 *(v.clone() for v in noise),
             ]
-            return self._record(name, inputs, Recorder(True, script))
+            return self._record(name, inputs, Recorder(probe=True))
 
     def result(self, name: str) -> Any:
         """That of the first call, or None if it failed."""
@@ -169,18 +167,18 @@ class Capture:
         """
         if name not in self._branches:
             self._branches[name] = collections.deque([self._steady(name)], _MAX_BRANCHES_KEPT)
-            self._confirm(name, self._branches[name][0], times)
+            self._confirm(name, self._branches[name][0])
         branches = self._branches[name]
         if not (branches[0].signature.reads_time or branches[0].recording.handed_on):
             return branches[0], None
-        at, self.has_tabulated = times(), True
+        at, self.hands_t_to_python = times(), True
         stage, tables, length = self._branch_at(name, at, tabulates)
         if not length:
             # Even a new recording does not hold at its own time: rounding fell across a test.
             return stage, 1
         steps = following.changes(stage.trace, tables)
         if steps and tabulates:
-            return self._follow(name, stage, at[:length], tables, steps)
+            return self._follow(name, stage, tables, steps)
         return stage, steps[0] if steps else length
 
     def _branch_at(
@@ -200,7 +198,7 @@ class Capture:
                 if (found := read(stage))[2]:
                     return found
         stage = self._checked(name, Stage(self._probe(name, times[0])))
-        self._confirm(name, stage, lambda: times)
+        self._confirm(name, stage)
         self._branches[name].appendleft(stage)
         try:
             return read(stage)
@@ -208,38 +206,46 @@ class Capture:
             raise NotFusableError(f"{name} raises {error!r} at a later time") from error
 
     def _follow(
-        self, name: str, stage: Stage, times: Tensor, tables: dict[int, Tensor], steps: list[int]
+        self, name: str, stage: Stage, tables: dict[int, Tensor], steps: list[int]
     ) -> tuple[Stage, int]:
-        def probe(t: Tensor, script: Iterator[Entry] | None) -> Recording:
-            recording = self._probe(name, t, script)
-            if recording.monitor.effects:
-                raise recording.monitor.effects[0].refusal()
-            self._check_counts(recording)
-            return recording
-
-        # torch.func's wrappers cannot be handed out twice.
-        if not any(isinstance(entry[0], str) for entry in stage.recording.log):
-            recording, length = following.follow(stage.recording, probe, times, tables, steps)
-            if not reads_what_varies((followed := Stage(recording)).trace):
-                return self._checked(name, followed), length
-        every = list(range(1, len(times)))
-        recording, length = following.follow(stage.recording, probe, times, None, every)
-        return self._checked(name, Stage(recording)), length
+        # torch.func's wrappers are made anew at each call, so they cannot be answered from a log.
+        if any(isinstance(entry[0], str) for entry in stage.recording.log):
+            return stage, steps[0]
+        try:
+            recording, length, monitor, runs = following.follow(
+                self._calls[name][0], stage.recording, tables, steps
+            )
+        except Exception as error:
+            raise NotFusableError(f"{name} raises {error!r} at a later time") from error
+        if found := [*(effect.refusal() for effect in monitor.effects), *monitor.obstacles]:
+            raise found[0]
+        counts = [count.amount for count in stage.recording.monitor.counts]
+        totals = [count.amount for count in monitor.counts] or [0] * len(counts)
+        # The last run may have been stopped before or after it counted.
+        if len(totals) != len(counts) or any(
+            total not in (runs * count, (runs + (runs < len(steps))) * count)
+            for total, count in zip(totals, counts, strict=True)
+        ):
+            raise _uneven_counts(name, monitor)
+        recording.monitor.ran.update(monitor.ran)
+        followed = Stage(recording)
+        # A value that Python read in these runs was the recording's, which it may no longer be.
+        return (
+            (stage, steps[0])
+            if reads_what_varies(followed.trace)
+            else (self._checked(name, followed), length)
+        )
 
     def _checked(self, name: str, stage: Stage) -> Stage:
-        if found := stage.obstacles():
+        counts = [c for first in self.first.values() for c in first.recording.monitor.counts]
+        if found := stage.obstacles() or _counts_that_are_read(counts, [stage]):
             raise found[0]
-        counts = [[c.amount for c in s.recording.monitor.counts] for s in (stage, self.first[name])]
-        if counts[0] != counts[1]:
-            function = stage.recording.monitor.describe(name)
-            raise NotFusableError(f"{function} counts only some of its calls", "Count every call.")
-        self._check_counts(stage.recording)
+        amounts = [
+            [c.amount for c in s.recording.monitor.counts] for s in (stage, self.first[name])
+        ]
+        if amounts[0] != amounts[1]:
+            raise _uneven_counts(name, stage.recording.monitor)
         return stage
-
-    def _check_counts(self, recording: Recording) -> None:
-        counts = [c for stage in self.first.values() for c in stage.recording.monitor.counts]
-        if counts and (found := _counts_that_are_read(counts, [Stage(recording)])):
-            raise found[0]
 
     def _steady(self, name: str) -> Stage:
         """y0 may need no gradient where later states do. If f asks, both ways must agree."""
@@ -263,37 +269,46 @@ class Capture:
             )
         return later
 
-    def _confirm(self, name: str, stage: Stage, times: Callable[[], Tensor]) -> None:
-        """Whatever reached the result unseen, through C, shows as a difference at another t and y.
+    def _confirm(self, name: str, stage: Stage) -> None:
+        """Looks for work done in C, out of sight: by its operations, and by another y's result.
 
         That is settled for good for the same code making the same calls.
         """
         key = (stage.signature.key, *stage.recording.monitor.ran)
         if CACHE.get(key):
             return
-        first, at = stage.recording, times()
-        is_fixed = stage.signature.reads_time or bool(first.handed_on)
-        y = first.tensors[1]
+        first = stage.recording
+        t, y, *_ = first.inputs
         other = (0.75 * y.detach() + 0.01).requires_grad_(y.requires_grad)
-        second = self._probe(name, first.tensors[0] if is_fixed else at[-1], y=other)
-        is_same = (second.structure.calls, repr(second.numbers)) == (
-            first.structure.calls,
-            repr(first.numbers),
-        )
+        with UnseenWork() as unseen:
+            second = self._probe(name, t, other)
+        calls = [(each.structure.calls, repr(each.numbers)) for each in (first, second)]
         pairs = ((first.tensors[slot], second.tensors[slot]) for slot in first.given)
-        if not (is_same and all(a is b or torch.equal(a, b) for a, b in pairs)):
+        is_same = calls[0] == calls[1] and all(a is b or torch.equal(a, b) for a, b in pairs)
+        # A view of t that was made unseen would equal itself at this one time.
+        times = {memory_of(second.inputs[0])}
+        if (
+            unseen.is_found
+            or not is_same
+            or any(memory_of(second.tensors[slot]) in times for slot in second.given)
+        ):
             raise NotFusableError(
-                f"{first.monitor.describe(name)} takes a new tensor or number on each call",
+                f"{first.monitor.describe(name)} gets a new tensor or number from unseen code",
                 "Keep TorchScript, C extensions and hidden state out of it.",
             )
-        if is_fixed or len(at) > 1:
-            CACHE.put(key, True, _BYTES_PER_CALL * len(first.structure.calls))
+        CACHE.put(key, True, _BYTES_PER_CALL * len(first.structure.calls))
 
     def count(self, calls: Mapping[str, int]) -> None:
         """Moves each counter on as these calls would have."""
         for name, number in calls.items():
             for count in self.first[name].recording.monitor.counts:
                 count.add(number)
+
+
+def _uneven_counts(name: str, monitor: Monitor) -> NotFusableError:
+    return NotFusableError(
+        f"{monitor.describe(name)} counts only some of its calls", "Count every call."
+    )
 
 
 def _counts_that_are_read(counts: list[Count], stages: list[Stage]) -> list[NotFusableError]:

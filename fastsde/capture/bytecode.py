@@ -5,9 +5,11 @@ import dis
 import functools
 import inspect
 import itertools
+import math
 import types
 from typing import Any, NamedTuple
 
+_SETTERS = ("__setattr__", "register_buffer", "register_parameter", "add_module")
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _IDLE = ("NOP", "RESUME", "KW_NAMES", "PRECALL", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS")
 _ONLY_POPS = ("POP_", "JUMP", "STORE_", "DELETE_", "NOT_TAKEN", "END_FOR", "LIST_", "DICT_")
@@ -38,13 +40,10 @@ class Path(NamedTuple):
 
     @property
     def names(self) -> set[Any]:
-        """Its last name and, for an item, those of the containers through which it can be read."""
-        if not self.steps:
-            return {self.root}
-        kind, key = self.steps[-1]
-        if kind == ".":
-            return {key}
-        return self.owner.names | ({key.value} if isinstance(key, Constant) else set())
+        """Its last name or, for an item, those of the containers through which it can be read."""
+        if self.steps and self.steps[-1][0] == "[":
+            return self.owner.names
+        return {self.steps[-1][1] if self.steps else self.root}
 
     def __str__(self) -> str:
         parts = (f".{key}" if kind == "." else "[...]" for kind, key in self.steps)
@@ -53,6 +52,7 @@ class Path(NamedTuple):
 
 class _Sum(NamedTuple):
     path: Path
+    # Infinite if it is not a constant.
     number: float
 
 
@@ -67,7 +67,7 @@ class Site(NamedTuple):
 
 class Summary(NamedTuple):
     sites: tuple[Site, ...]
-    # The names whose values it uses, other than to add a number to them.
+    # The names, and ("[", key) for the items, whose values it uses other than to add to them.
     reads: frozenset[Any]
     # The local variables that get their values only once it runs.
     assigned: frozenset[str]
@@ -133,7 +133,10 @@ class _Reader:
                 self._use(value.path)
             elif isinstance(value, Path):
                 key = value.steps[-1][1] if value.steps else None
-                self._reads |= {key.value} if isinstance(key, Constant) else value.names
+                if not isinstance(key, Constant):
+                    self._reads |= value.names
+                elif value.names != {"shape"}:
+                    self._reads.add(("[", key.value))
             elif isinstance(value, Constant) and isinstance(value.value, str):
                 self._reads.add(value.value)
 
@@ -214,6 +217,9 @@ class _Reader:
         number = right.value if isinstance(right, Constant) else None
         if symbol[0] in "+-" and isinstance(left, Path) and isinstance(number, int | float):
             return _Sum(left, number if symbol[0] == "+" else -number)
+        if symbol == "+=" and isinstance(left, Path):
+            self._use(right)
+            return _Sum(left, math.inf)
         self._use(left, right)
         return None
 
@@ -233,7 +239,11 @@ class _Reader:
             self._use(*args[1:])
             self._note("call", callee)
             return callee.owner.then("[", args[0])
-        if builtin in ("setattr", "delattr") and args:
+        method = callee.steps[-1][1] if callee.scope and callee.steps else None
+        if method in _SETTERS and callee.root != "object":
+            args = [callee.owner, *args]
+            name = args[1].value if len(args) > 1 and isinstance(args[1], Constant) else None
+        if (builtin in ("setattr", "delattr") or method in _SETTERS) and args:
             target = self._member(args[0], ".", name) if name else Path("", "")
             self._note("store", target, *args[2:3])
             return None

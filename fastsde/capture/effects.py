@@ -9,6 +9,7 @@ import functools
 import gc
 import os
 import sys
+import sysconfig
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -24,8 +25,8 @@ from fastsde.errors import NotFusableError
 
 # Packages whose own Python keeps nothing between calls that could change a result.
 _TRUSTED = frozenset(
-    """torch numpy fastsde opt_einsum sympy abc contextlib dataclasses enum functools inspect re
-    typing warnings weakref _weakrefset""".split()  # noqa: SIM905
+    """torch numpy fastsde einops opt_einsum sympy abc contextlib dataclasses enum functools inspect
+    re typing warnings weakref _weakrefset""".split()  # noqa: SIM905
 )
 _PURE_MODULES = _TRUSTED | frozenset(
     """builtins math cmath itertools sys scipy _abc _bisect _functools _operator _thread
@@ -48,6 +49,8 @@ _TENSOR_METHODS = frozenset(dir(Tensor)) - {"multinomial", "put"}
 # torch.func passes tensors to and from its wrappers in these, where no TorchFunctionMode sees.
 WRAPPINGS = ("_add_batch_dim", "_remove_batch_dim", "_wrap_tensor_for_grad", "unwrap_tensors")
 _CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
+_MEMOISED: Any = type(functools.cache(len))
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _BOUND = (types.MethodType, types.MethodWrapperType)
 _NUMPY_WRITERS = [getattr(np, name) for name in _IMPURE_FUNCTIONS if hasattr(np, name)]
 
@@ -101,6 +104,11 @@ class Function:
             "__del__",
             "__torch_function__",
         )
+        # What a memoised function stores, it stores once.
+        self.is_aside |= module.partition(".")[0] not in _TRUSTED and any(
+            type(item) is _MEMOISED and getattr(item.__wrapped__, "__code__", None) is code
+            for item in list(frame.f_globals.values())
+        )
         self.is_wrapping = module.startswith("torch._functorch") and code.co_name in WRAPPINGS
         self.is_users = module.partition(".")[0] not in _TRUSTED and not self.is_aside
         self.matters = (
@@ -113,7 +121,8 @@ class Function:
         for site in sites:
             keys = [key for _, key in site.path.steps if isinstance(key, Path)]
             is_late = any(p.scope == "local" and p.root in assigned for p in (site.path, *keys))
-            if site.action != "call" or not _is_plainly_harmless(site.path, frame):
+            is_new = code.co_name == "__init__" and site.path.owner == Path("local", "self")
+            if not (_is_plainly_harmless(site.path, frame) if site.action == "call" else is_new):
                 (self.late if is_late else self.early).append(site)
 
 
@@ -121,6 +130,8 @@ def _is_plainly_harmless(callee: Path, frame: types.FrameType) -> bool:
     if callee.scope != "global":
         return bool(callee.steps) and callee.steps[-1][1] in _TENSOR_METHODS
     root = frame.f_globals.get(callee.root)
+    if callee.root not in frame.f_globals:
+        return True  # A builtin, of which the hook is told.
     return isinstance(root, types.ModuleType) and root.__name__.partition(".")[0] in (
         "torch",
         "math",
@@ -147,6 +158,8 @@ class _Collector:
 
 
 _collector = _Collector()
+# The types of callables whose calls the hook sees for itself.
+_VISIBLE = (types.FunctionType, types.BuiltinFunctionType, torch.nn.Module)
 # By id, since hashing a code object takes as long as a small operation.
 _functions: dict[int, Function] = {}
 
@@ -187,8 +200,8 @@ class Monitor:
                 if not known.matters:
                     return
                 if known.is_users:
-                    outer.append((self.frame, self._enter(known, frame)))
-                    self.frame = frame
+                    caller, self.frame = self.frame, frame
+                    outer.append((caller, self._enter(known, frame)))
                 elif known.is_aside:
                     aside = frame
                 elif known.is_wrapping:
@@ -199,9 +212,10 @@ class Monitor:
                     self.obstacles.append(NotFusableError(reason, advice))
             elif event == "return":
                 if frame is self.frame and outer:
-                    self.frame, watched = outer.pop()
+                    caller, watched = outer.pop()
                     if watched:
                         self._leave(frame, *watched)
+                    self.frame = caller
                 elif frame is aside:
                     aside = None
                 elif frame is wrapping:
@@ -251,7 +265,8 @@ class Monitor:
         else:
             is_harmless = isinstance(target, _UNCHANGING)
         if not is_harmless and id(target) not in self._suspects:
-            state = state_of(target) if self.is_probe else None
+            is_kept = self.is_probe and (advice != _MOVE_IT or _is_users_own(self.frame))
+            state = state_of(target) if is_kept else UNKNOWN
             self._suspects[id(target)] = (target, [(Effect(reason, advice), state)])
 
     def _enter(self, function: Function, frame: types.FrameType) -> Any:
@@ -267,18 +282,28 @@ class Monitor:
         variables = frame.f_locals
         for site, place, before in stores:
             if place.read() is not before:
-                change = self._changes.setdefault((id(place.owner), place.key), (place, before, []))
-                change[2].append((site, frame))
+                key = (id(place.owner), place.key)
+                _, first, sites = self._changes.get(key, (place, before, []))
+                # A caller returns after its callee, but saw the earlier value.
+                is_earlier = bool(sites) and _is_beneath(sites[0][1], frame)
+                change = [(site, frame), *sites] if is_earlier else [*sites, (site, frame)]
+                self._changes[key] = (place, before if is_earlier else first, change)
         for site in late:
             self._site(site, frame, variables, False)
 
     def _site(self, site: Site, frame: types.FrameType, variables: Any, is_early: bool) -> Any:
         """Gives what `_leave` compares, for a store whose place can be read beforehand."""
         place = place_of(site.path, frame, variables)
-        value, at = place.read(), functools.partial(where, frame.f_code, site.line)
+        value = place.read()
+        if (
+            site.action == "call"
+            and isinstance(value, _VISIBLE)
+            and not isinstance(value, _SCRIPTED)
+        ):
+            return None
+        at = functools.partial(where, frame.f_code, site.line)
         if site.action == "call":
-            if not isinstance(value, types.FunctionType | types.BuiltinFunctionType):
-                self._callee(value, place.owner, lambda: f"{site.path} at {at()}")
+            self._callee(value, place.owner, lambda: f"{site.path} at {at()}")
         elif site.action == "advance":
             if isinstance(value, Iterator):
                 self._suspect(value, f"the iterator {site.path} advances at {at()}", _INDEX_BY_T)
@@ -338,7 +363,7 @@ class Monitor:
                 target = found.target._replace(owner=owner) if found.target else owner
                 listed: list[Any] = self.counts if isinstance(found, Count) else self.effects
                 listed.append(found._replace(target=target))
-                if self.is_probe:
+                if self.is_probe and state is not UNKNOWN:
                     self.saved.append((target, state))
 
     def _judge_change(self, place: Place, before: Any, stores: list[Any]) -> None:
@@ -354,17 +379,33 @@ class Monitor:
             amount = after - (0 if before is MISSING else before)
             if not amount and before is not MISSING:
                 return
-            steps = [site.increment for site, _ in stores]
-            if all(step is not None and step % 1 == 0 for step in steps) and sum(steps) == amount:
+            steps = [abs(site.increment or 0) for site, _ in stores]
+            # The bound keeps out what another thread has added meanwhile.
+            is_count = all(steps) and amount % 1 == 0 and abs(amount) <= sum(steps)
+            is_named = place.kind == "." or site.path.scope != "local" or len(site.path.steps) > 1
+            if is_count and is_named:
                 reason = f"{site.path} counts calls at {at}, and is read as well"
-                found = Count(ownerless, amount, site.path.names, reason)
-        self._suspects.setdefault(id(place.owner), (place.owner, []))[1].append((found, before))
+                found = Count(ownerless, amount, site.path.names | {("[", place.key)}, reason)
+        state = before if isinstance(found, Count) or _is_users_own(frame) else UNKNOWN
+        self._suspects.setdefault(id(place.owner), (place.owner, []))[1].append((found, state))
 
 
 def _learn(frame: types.FrameType) -> Function:
     if len(_functions) > 4096:
         _functions.clear()
     return _functions.setdefault(id(frame.f_code), Function(frame))
+
+
+def _is_beneath(frame: types.FrameType | None, caller: types.FrameType) -> bool:
+    while frame and (frame := frame.f_back):
+        if frame is caller:
+            return True
+    return False
+
+
+def _is_users_own(frame: types.FrameType) -> bool:
+    """A library's writes are never undone: its caches and lazy set-up may lean on unseen ones."""
+    return not frame.f_code.co_filename.startswith(_INSTALLED)
 
 
 def _cell(frame: types.FrameType, name: str) -> types.CellType | None:

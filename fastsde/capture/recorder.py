@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._C import _functorch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -48,6 +48,8 @@ class Entry(NamedTuple):
     offset: int
     # For a write: each tensor that shares the target's memory, with a copy from beforehand.
     overwritten: tuple[tuple[Tensor, Tensor], ...] | None
+    # As the call found it.
+    grad_enabled: bool
 
     @property
     def line(self) -> int | None:
@@ -57,16 +59,16 @@ class Entry(NamedTuple):
 class Recorder(TorchFunctionMode):
     """A `probe` is a call that torchsde would not make. Whatever it changes is put back.
 
-    With a `script`, nothing is computed: each call gets the next of those results.
+    With a `script`, nothing is computed: each call gets the result of the next entry.
     """
 
-    def __init__(self, probe: bool, script: Iterator[Entry] | None = None) -> None:
+    def __init__(self, probe: bool) -> None:
         super().__init__()
         self.monitor = Monitor(probe, self._log_wrapping)
         # Plain tuples, in the order of Entry's fields.
         self.log: list[Any] = []
-        self.draws_dropout = False
-        self._script = script
+        self.draws_dropout = self.has_wrappers = False
+        self.script: Iterator[Entry] | None = None
         # Memory -> whether this call allocated it, and the tensors seen in it.
         self._memory: dict[int, tuple[bool, dict[int, Tensor]]] = {}
         self._indexed = 0
@@ -93,14 +95,14 @@ class Recorder(TorchFunctionMode):
         operation = _OPERATIONS[func]
         if operation is None:
             return func(*args, **kwargs) if kwargs else func(*args)
-        kept, keywords, overwritten = args, kwargs, None
+        kept, keywords, overwritten, grad = args, kwargs, None, torch.is_grad_enabled()
         if not {*map(type, args)} <= _FIXED:
             kept = _frozen(args)
         if kwargs and not {*map(type, kwargs.values())} <= _FIXED:
             keywords = dict(zip(kwargs, _frozen(tuple(kwargs.values())), strict=True))
-        writes = operation.in_place or (kwargs and (kwargs.get("inplace") or _has_out(kwargs)))
+        writes = operation.in_place or (kwargs and (kwargs.get("inplace") or "out" in kwargs))
         try:
-            if self._script is not None:
+            if self.script is not None:
                 result, overwritten = self._recite(func, operation, args)
             elif operation.is_pure and not writes:
                 result = func(*args, **kwargs) if kwargs else func(*args)
@@ -112,7 +114,17 @@ class Recorder(TorchFunctionMode):
             raise
         frame = self.monitor.frame
         self.log += (
-            (func, operation, kept, keywords, result, frame.f_code, frame.f_lasti, overwritten),
+            (
+                func,
+                operation,
+                kept,
+                keywords,
+                result,
+                frame.f_code,
+                frame.f_lasti,
+                overwritten,
+                grad,
+            ),
         )
         return result
 
@@ -121,11 +133,12 @@ class Recorder(TorchFunctionMode):
 
     def _recite(self, func: Any, operation: Operation, args: Any) -> tuple[Any, Any]:
         if operation.name == "__index__" and args[0].is_floating_point():
-            return func(*args)
-        entry = next(self._script or iter(()), None)
-        if entry is None or entry.function != func:
-            raise Stop
-        return entry.result, entry.overwritten
+            return func(*args)  # It raises, as it did when it was left out of the log.
+        for entry in self.script or ():
+            if entry.function == func:
+                return entry.result, entry.overwritten
+            break
+        raise Stop
 
     def _carefully(
         self, func: Any, operation: Operation, args: Any, kwargs: dict[str, Any]
@@ -182,10 +195,23 @@ class Recorder(TorchFunctionMode):
         code, variables = frame.f_code, frame.f_locals
         source = variables[code.co_varnames[0]]
         if isinstance(result, Tensor) and result is not source:
+            self.has_wrappers = True
             name, axis = _WRAPPINGS.get(code.co_name, ("wrap", ""))
             args = (source, variables.get(axis), variables.get("level"))
             user, operation = self.monitor.frame, describe(Tensor.clone)._replace(name=name)
-            self.log.append((name, operation, args, None, result, user.f_code, user.f_lasti, None))
+            self.log.append(
+                (
+                    name,
+                    operation,
+                    args,
+                    None,
+                    result,
+                    user.f_code,
+                    user.f_lasti,
+                    None,
+                    torch.is_grad_enabled(),
+                )
+            )
 
     def _tensor_stores(self) -> set[tuple[types.CodeType, int | None]]:
         entries = map(Entry._make, self.log)
@@ -206,18 +232,38 @@ class _Operations(dict[Any, Operation | None]):
 _OPERATIONS = _Operations()
 
 
-class _PurityCheck(TorchDispatchMode):
+class _LightMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # True would import the compiler, which takes seconds.
+        return False
+
+
+class UnseenWork(_LightMode):
+    """Notices tensors that are computed behind a Recorder's back, as TorchScript computes them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_found = False
+
+    def __torch_dispatch__(
+        self, func: Any, classes: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # A Recorder leaves the stack of modes while it handles a call.
+        is_unseen = any(isinstance(mode, Recorder) for mode in _get_current_function_mode_stack())
+        if is_unseen and not func.is_view and any(isinstance(x, Tensor) for x in tree_leaves(args)):
+            self.is_found = True
+        with torch._C.DisableTorchFunction():
+            return func(*args, **(kwargs or {}))
+
+
+class _PurityCheck(_LightMode):
     """Notices if a function that we do not know draws random numbers or writes to an argument."""
 
     def __init__(self, recorder: Recorder, name: str, arguments: list[Tensor]) -> None:
         super().__init__()
         self._recorder, self._name = recorder, name
         self._protected = {memory_of(tensor): tensor for tensor in arguments}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # True would import the compiler, which takes seconds.
-        return False
 
     def __torch_dispatch__(
         self, func: Any, classes: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -231,20 +277,22 @@ class _PurityCheck(TorchDispatchMode):
             reason = f"{self._name} at {monitor.where()} {DRAWS}"
             monitor.note(_generator(given), Effect(reason, DRAW_OUTSIDE))
         written = [f.name for f in formals if f.alias_info and f.alias_info.is_write]
-        advice = _OUT_OF_PLACE
+        problem, advice = "writes to an argument", _OUT_OF_PLACE
         # Batch norm's schema does not show that it writes.
         if "batch_norm" in func.__name__ and given.get("training"):
             written, advice = ["running_mean", "running_var"], "Use eval mode, or LayerNorm."
+            problem = "is in training mode, so it mixes batch rows and updates its statistics"
         for tensor in tree_leaves([given.get(name) for name in written]):
             if isinstance(tensor, Tensor) and memory_of(tensor) in self._protected:
-                reason = f"{self._name} at {monitor.where()} writes to an argument"
+                reason = f"{self._name} at {monitor.where()} {problem}"
                 monitor.note(self._protected[memory_of(tensor)], Effect(reason, advice))
         return func(*args, **(kwargs or {}))
 
 
 def memory_of(tensor: Tensor) -> int:
     tensor = unwrapped(tensor)
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+    has_memory = tensor.layout is torch.strided and not nn.parameter.is_lazy(tensor)
+    return tensor.untyped_storage()._cdata if has_memory else id(tensor)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
@@ -255,9 +303,12 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def _frozen(item: Any) -> Any:
     """A copy that f cannot change later, with tensors and numbers in place of NumPy's."""
-    if isinstance(item, list | tuple) and type(item) is not torch.Size:
-        parts = [part if type(part) in _FIXED else _frozen(part) for part in item]
-        return parts if isinstance(item, list) else tuple(parts)
+    kind = type(item)
+    if kind is tuple or kind is list or isinstance(item, tuple | list):
+        kind = kind if kind is list else tuple
+        return kind(item if {*map(type, item)} <= _FIXED else map(_frozen, item))
+    if kind in _FIXED:
+        return item
     if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
         return torch.from_numpy(item.copy())
     if isinstance(item, range):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastsde.capture.bytecode import goes_straight
 from fastsde.capture.effects import Monitor, where
 from fastsde.capture.recorder import MAX_CALLS, Entry, Recorder, unwrapped
-from fastsde.capture.spelling import ESCAPES, FILLS, LITERALS, Lifts
+from fastsde.capture.spelling import ESCAPES, FILLS, FLOATS, FRACTIONS, LITERALS, NUMBERS
 from fastsde.errors import NotFusableError
 
 _AS_THEY_ARE = frozenset(
@@ -53,10 +53,10 @@ class Structure(NamedTuple):
     tuple that starts with a type for a value of that type.
     """
 
-    # For each slot: shape, dtype, device, whether it requires a gradient, and its class.
+    # For each slot: shape, dtype, device, whether it requires a gradient, its class and its layout.
     tensors: tuple[tuple[Any, ...], ...]
-    # For each entry: function, arguments, keywords, results, and for a write the old and new
-    # slots of each tensor in that memory.
+    # For each entry: function, arguments, keywords, results, for a write the old and new
+    # slots of each tensor in that memory, and whether gradients were on.
     calls: tuple[tuple[Any, ...], ...]
     # The slots of the function's results, then those of its noise as it left it.
     results: tuple[Slot, ...]
@@ -71,6 +71,7 @@ class Recording:
     numbers: list[Any]
     log: list[Any]
     monitor: Monitor
+    inputs: Sequence[Tensor]
     result: Any
     draws_dropout: bool
     # (index of a number, the entry that made it from a tensor for that one use alone)
@@ -108,16 +109,15 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor], recorder: Rec
         tensors.append(tensor)
         return slot
 
-    def template(items: Any, lifts: Lifts) -> tuple[Any, ...]:
+    def template(items: Any, lifts: int) -> tuple[Any, ...]:
         nonlocal is_derived
         parts: list[Any] = []
         for item in items:
-            kind = type(item)
-            if id(item) in slots:
-                item = slots[id(item)]
-                is_derived = is_derived or item in derived
-            elif kind is int or kind is float:
-                if lifts is Lifts.NUMBERS or (kind is float and _is_data(item, lifts)):
+            if slot := slots.get(id(item)):
+                item = slot
+                is_derived = is_derived or slot in derived
+            elif (kind := type(item)) is int or kind is float:
+                if lifts == NUMBERS or (kind is float and _is_data(item, lifts)):
                     numbers.append(item)
                     item = kind
                 elif kind is float:
@@ -128,7 +128,7 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor], recorder: Rec
             elif kind is tuple or kind is list or kind is torch.Size:
                 item = (list if kind is list else tuple, *template(item, lifts))
             elif kind is slice:
-                item = (slice, *template((item.start, item.stop, item.step), Lifts.FRACTIONS))
+                item = (slice, *template((item.start, item.stop, item.step), FRACTIONS))
             elif isinstance(item, Tensor):
                 given.append(len(tensors))
                 item = enter(item)
@@ -145,12 +145,12 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor], recorder: Rec
     derived.update(map(enter, inputs))
     calls: list[tuple[Any, ...]] = []
     first_numbers, makers = [], []
-    for func, operation, args, kwargs, outcome, _, _, overwritten in log:
+    for func, operation, args, kwargs, outcome, _, _, overwritten, grad_enabled_now in log:
         name, is_derived = operation.name, False
         first_numbers.append(len(numbers))
         if name == "getitem":
-            arguments = template(args[:1], Lifts.FLOATS)
-            arguments += template(args[1:], Lifts.FRACTIONS if is_derived else Lifts.NUMBERS)
+            arguments = template(args[:1], FLOATS)
+            arguments += template(args[1:], FRACTIONS if is_derived else NUMBERS)
         else:
             arguments = template(args, operation.lifts)
         keywords = (*kwargs, *template(kwargs.values(), operation.lifts)) if kwargs else ()
@@ -172,17 +172,19 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor], recorder: Rec
             if is_derived and name in _GIVES_A_NUMBER:
                 makers.append(len(calls))
         if is_derived:
-            derived.update(outputs if type(outputs) is tuple else (outputs,))
-        calls.append((func, arguments, keywords, outputs, rewritten))
+            derived.update(outputs) if type(outputs) is tuple else derived.add(outputs)
+        calls.append((func, arguments, keywords, outputs, rewritten, grad_enabled_now))
 
     parts = result if isinstance(result, tuple | list) else (result,)
-    results = template([*(p for p in parts if isinstance(p, Tensor)), *inputs[2:]], Lifts.FLOATS)
-    kinds = tuple([(t.shape, t.dtype, t.device, t.requires_grad, type(t)) for t in tensors])
-    if any(type(call[0]) is str for call in calls):
+    results = template([*(p for p in parts if isinstance(p, Tensor)), *inputs[2:]], FLOATS)
+    kinds = tuple(
+        [(t.shape, t.dtype, t.device, t.requires_grad, type(t), t.layout) for t in tensors]
+    )
+    if recorder.has_wrappers:
         tensors = list(map(unwrapped, tensors))
     structure = Structure(kinds, tuple(calls), results, len(inputs), grad_enabled)
     recording = Recording(
-        structure, tensors, numbers, log, recorder.monitor, result, recorder.draws_dropout
+        structure, tensors, numbers, log, recorder.monitor, inputs, result, recorder.draws_dropout
     )
     recording.given = given
     if makers:
@@ -192,8 +194,10 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor], recorder: Rec
     return recording
 
 
-def _is_data(number: float, lifts: Lifts) -> bool:
-    return lifts is Lifts.FLOATS or (number % 1 != 0 and number != 0.5 and abs(number) < 1e300)
+def _is_data(number: float, lifts: int) -> bool:
+    return lifts == FLOATS or (
+        lifts == FRACTIONS and number % 1 != 0 and number != 0.5 and abs(number) < 1e300
+    )
 
 
 def _handed_on(recording: Recording, maker: int, firsts: list[int]) -> tuple[int, int] | None:

@@ -1,6 +1,5 @@
 """PyTorch has many spellings of one operation. This gives each a name, and says what it is like."""
 
-import enum
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -74,13 +73,9 @@ _PURE = _words(
 )
 
 
-class Lifts(enum.Enum):
-    """Which Python numbers among a call's arguments are data, and no part of the structure."""
-
-    # Whole floats and 0.5 choose between formulas, as in norm(p=2.0) and x ** 0.5.
-    FRACTIONS = enum.auto()
-    FLOATS = enum.auto()
-    NUMBERS = enum.auto()
+# Which Python numbers among a call's arguments are data, and no part of the structure. Whole floats
+# and 0.5 may choose between formulas, as in norm(p=2.0) and x ** 0.5. Not an Enum, which is slow.
+NONE, FRACTIONS, FLOATS, NUMBERS = range(4)
 
 
 class Operation(NamedTuple):
@@ -90,7 +85,7 @@ class Operation(NamedTuple):
     in_place: bool
     # Known to draw nothing, and to write to nothing else.
     is_pure: bool
-    lifts: Lifts
+    lifts: int
 
 
 @functools.cache
@@ -113,19 +108,19 @@ def describe(function: Callable[..., Any]) -> Operation:
         if name in ("requires_grad", "grad"):
             name = f"reads_{name}"
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return Operation(f"torch.ops.{function}", False, False, Lifts.FRACTIONS)
+        return Operation(f"torch.ops.{function}", False, False, FRACTIONS)
     if name in ESCAPES or name.startswith("reads_"):
-        return Operation(name, False, True, Lifts.FRACTIONS)
+        return Operation(name, False, True, FRACTIONS)
     in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
     if name.startswith("__"):
         name = name[2:] if name in ("__rand__", "__ror__") else name[2:-2]
     name = _ALIASES.get(name) or _ALIASES.get(name.removesuffix("_"), name.removesuffix("_"))
     is_known = name in RESPELLED or name in MOVES or name in _PURE or is_pointwise(name)
     takes_floats = name in FILLS or name in ("fill", "pad", "setitem")
-    lifts = Lifts.FLOATS if takes_floats else Lifts.FRACTIONS
+    lifts = FLOATS if takes_floats else NONE if name == "pinv" else FRACTIONS
     return Operation(
         name,
         in_place,
         is_known or (name in FUNCTIONS and name not in ("batch_norm", "dropout")),
-        Lifts.NUMBERS if name in _ARITHMETIC or name in LITERALS else lifts,
+        NUMBERS if name in _ARITHMETIC or name in LITERALS else lifts,
     )

@@ -24,7 +24,7 @@ TRANSFORMS = ("enter_vmap", "leave_vmap", "wrap", "grad")
 FUSABLE = frozenset(
     [*ELEMENTWISE, *MOVES, *FUNCTIONS, *TRANSFORMS, "reshape", "expand", "convert", "fill"]
 )
-_EFFECTS = ("register_hook", "retain_grad", "backward", "grad_fn", "data", "set")
+_EFFECTS = ("register_hook", "retain_grad", "backward", "grad_fn", "set", "_make_dual")
 _CHANGES_SHAPE = ("squeeze", "unsqueeze", "t", "transpose", "detach", "resize")
 _OUT_OF_PLACE = "Use out-of-place operations."
 
@@ -143,23 +143,23 @@ class Parser:
         self._handed: dict[int, Value] = {}
         # Values made from a tensor before it was told to require a gradient.
         self._early: set[Value] = set()
-        self._grad_enabled = structure.grad_enabled
+        # Whether gradients were off before they were last switched.
+        self._was_off = False
         kinds = (Depends.TIME, Depends.STATE, Depends.STATE)[: structure.input_count]
         inputs = [self._new(number, kind) for number, kind in enumerate(kinds)]
         self._trace = Trace(inputs, structure.grad_enabled)
 
     def parse(self) -> Trace:
         trace = self._trace
-        for entry, (function, arguments, keywords, outputs, rewritten) in enumerate(
-            self._structure.calls
-        ):
+        for entry, logged in enumerate(self._structure.calls):
+            function, arguments, keywords, outputs, rewritten, grad_enabled = logged
             half = len(keywords) // 2
             args, values = (
                 tuple(map(self._argument, part)) for part in (arguments, keywords[half:])
             )
             name = function if isinstance(function, str) else spelling.describe(function).name
             kwargs = dict(zip(keywords[:half], values, strict=True))
-            call = Call(name, function, args, kwargs, entry, self._grad_enabled)
+            call = Call(name, function, args, kwargs, entry, grad_enabled)
             try:
                 self._call(call, outputs, rewritten)
             except _Refused as refusal:
@@ -175,7 +175,7 @@ class Parser:
         return trace
 
     def _new(self, number: int, depends: Depends) -> Value:
-        shape, dtype, device, requires_grad, _ = self._structure.tensors[number]
+        shape, dtype, device, requires_grad, *_ = self._structure.tensors[number]
         self._slots[number] = Value(depends, tuple(shape), dtype, device, requires_grad, number)
         return self._slots[number]
 
@@ -207,14 +207,24 @@ class Parser:
         name, used = call.name, _value_arguments(call)
         depends = max([Depends.NOTHING, *(value.depends for value in used)])
         if name == "_set_grad_enabled":
-            self._grad_enabled = call.args[0]
+            self._was_off = not call.grad_enabled
             return
+        if name == "wrap" and self._was_off and self._trace.grad_enabled:
+            raise _Refused("is torch.func under no_grad", "Use .detach() on its result.")
+        if name == "grad" and depends == Depends.TIME:
+            raise _Refused("differentiates by t", "Write the derivative out.")
         if not self._stale.isdisjoint(used):
             raise _Refused("reads a tensor that was changed through a view", _OUT_OF_PLACE)
         for value in call.inputs():
-            kind = None if value.is_number else self._structure.tensors[value.index][4]
-            if kind not in (None, Tensor, nn.Parameter):
-                raise _Refused(f"takes a {kind.__name__}")
+            kind, layout = (
+                (Tensor, torch.strided)
+                if value.is_number
+                else self._structure.tensors[value.index][4:]
+            )
+            if kind not in (Tensor, nn.Parameter) or (depends and layout != torch.strided):
+                raise _Refused(
+                    f"takes a {kind.__name__} of layout {layout}", "Use a plain, dense tensor."
+                )
         if name in _EFFECTS or (name in ("reads_grad", "is_leaf") and depends):
             raise _Refused("uses autograd's own state", "Use autograd.grad, or .detach().")
         if name in ("requires_grad", "reads_requires_grad"):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
@@ -44,7 +45,6 @@ def move(
         raise mixes_rows()
     moved = [x if isinstance(x, Rows) else Rows(Literal(leader.tracer, x), (), None) for x in moved]
     rest, kwargs = _with_indices((args[1:], kwargs))
-    _check_axes(name, leader, rest, kwargs)
 
     def run(labels: list[Tensor]) -> Tensor:
         remaining = iter(labels)
@@ -58,6 +58,8 @@ def move(
 
     batch = leader.shape[leader.axis] if leader.has_batch_axis else None  # type: ignore[index]
     for axes in itertools.islice(_guesses(moved, leader, batch), _MAX_GUESSES):
+        if _touches_rows(name, len(moved[0].shape), axes[0], rest, kwargs):
+            continue
         if found := _follow_labels(run, moved, axes, shape, batch):
             columns, axis = found
             kept = [(x, a) for x, a in zip(moved, axes, strict=True) if 0 not in x.shape]
@@ -88,15 +90,31 @@ def _padding(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return kwargs.get("value", args[3] if len(args) > 3 else None)
 
 
-def _check_axes(name: str, x: Rows, rest: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """These may leave a few rows as they were, and still mix a larger batch."""
-    touched: Any = ()
+def _touches_rows(
+    name: str, rank: int, axis: int | None, rest: tuple[Any, ...], kwargs: dict[str, Any]
+) -> bool:
+    """These keep their shape, and may treat the labels' few rows alike but not a larger batch."""
+    if axis is None or axis < 0:
+        return False
     if name == "roll":
-        touched = rest[1] if len(rest) > 1 else kwargs.get("dims")
-    elif name in ("tril", "triu"):
-        touched = (-2, -1)
-    if touched != () and x.axis in x.dimensions(touched):
-        raise mixes_rows()
+        dims = rest[1] if len(rest) > 1 else kwargs.get("dims")
+        return dims in (None, (), []) or axis in np.ravel(dims) % rank
+    if name == "pad":
+        amounts = rest[0] if rest else kwargs["pad"]
+        return any(amounts[2 * (rank - 1 - axis) :][:2])
+    if name == "setitem":
+        parts = rest[0] if isinstance(rest[0], tuple) else (rest[0],)
+        by_axis = [part for part in parts for _ in range(_axes_taken(part))]
+        at = next((i for i, part in enumerate(by_axis) if part is Ellipsis), len(by_axis))
+        by_axis[at : at + 1] = [slice(None)] * (rank - len(by_axis) + (at < len(by_axis)))
+        return not isinstance(by_axis[axis], slice) or by_axis[axis] != slice(None)
+    return name in ("tril", "triu") and axis >= rank - 2
+
+
+def _axes_taken(part: Any) -> int:
+    if isinstance(part, Tensor | list) and (mask := torch.as_tensor(part)).dtype == torch.bool:
+        return mask.dim()
+    return 0 if part is None or isinstance(part, bool) else 1
 
 
 def _guesses(moved: list[Rows], leader: Rows, batch: int | None) -> Iterator[tuple[Any, ...]]:

@@ -201,10 +201,8 @@ def _prelu(input: Rows, weight: Rows) -> Rows:
 def _pinv(input: Rows, *tolerances: Any, **options: Any) -> Rows:
     """Greville's method: one column at a time, which copes with a rank that is not full."""
     height, count = input.shape[-2:]
-    if any(
-        isinstance(x, Rows) and not x.symbol.is_number for x in (*tolerances, *options.values())
-    ):
-        raise NotFusableError("has a tensor for its tolerance")
+    if any(isinstance(x, Rows) or (x or 0) > 1e-12 for x in (*tolerances, *options.values())):
+        raise NotFusableError("has options that cannot be fused", "Leave the tolerance out.")
     if input.has_batch_axis and input.axis not in range(len(input.shape) - 2):
         raise mixes_rows()
     if input.symbol.width != height * count or min(height, count) > _MAX_PSEUDO_INVERSE:

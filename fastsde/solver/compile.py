@@ -31,7 +31,7 @@ class Record(NamedTuple):
     functions: Callable[[Sequence[Any], Sizes, list[Any]], Functions]
     # The positions of the inputs that have an entry for each step.
     tables: tuple[int, ...] = ()
-    # Equal for the same lines of code, which a refusal names.
+    # Equal for the same lines of code, which a refusal names. None for a built-in model.
     origin: Hashable = None
 
     def piece(self, start: int, stop: int) -> "Record":
@@ -111,8 +111,10 @@ def _compile(record: Record, setting: Setting, times: Tensor, batch: int) -> Com
                 program, arrays = build(
                     functions, setting, times, batch=sizes.batch, increments=increments
                 )
-        except RecursionError:
-            raise NotFusableError("f or g is too long a chain of operations on t") from None
+        except (RuntimeError, TypeError, IndexError) as error:
+            if record.origin is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise NotFusableError(f"compiling f and g raised {error!r}") from error
     kinds = {id(table): kind for kind, table in enumerate(increments)}
     prologue = writer.finish(
         [None if id(array) in kinds else array for array in arrays],

@@ -194,16 +194,16 @@ def with_step(ts: Tensor, dt: Any, device: torch.device) -> Grid:
             both = torch.cat([ts, dt.reshape(1).to(ts.dtype)]).cpu()
             ts, dt = both[:-1], both[-1]
     ts, dt = ts.cpu(), check_step_size(dt)
-    key = signature(ts)
-    values = _on_host(ts)
-    is_short = key and abs(float(values[-1]) - float(values[0])) < _MAX_REMEMBERED_STEPS * dt
-    grid = _remembered_grid(key, dt) if is_short and not _is_transformed() else _new_grid(ts, dt)
-    return grid.to(device)
+    key = None if _is_transformed() else signature(ts)
+    return ((key and _remembered_grid(key, dt)) or _new_grid(ts, dt)).to(device)
 
 
 @functools.lru_cache(maxsize=16)
-def _remembered_grid(key: tuple[bytes, torch.dtype, bool], dt: float | None) -> Grid:
+def _remembered_grid(key: tuple[bytes, torch.dtype, bool], dt: float | None) -> Any:
+    """None if it is too long to keep."""
     ts = torch.frombuffer(bytearray(key[0]), dtype=key[1])
+    if dt and not abs(float(ts[-1]) - float(ts[0])) < _MAX_REMEMBERED_STEPS * dt:
+        return None
     return (_through(ts) if dt is None else _new_grid(ts, dt))._replace(signature=(key, dt))
 
 

@@ -43,6 +43,7 @@ class Recorded:
         self.grad_enabled = torch.is_grad_enabled()
         self.channels = y0.shape[1]
         self.names: tuple[str, ...] = ()
+        self._for_all_times = equation.known
         if is_transformed():
             self.obstacles.append(NotFusableError(TRANSFORMED))
         if equation.known:
@@ -74,8 +75,8 @@ class Recorded:
     ) -> list[tuple[int, int, Record]]:
         """(first step, end, record) for each run of steps in which f and g make the same calls."""
         steps = times.shape[0] - 1
-        if known := self.problem.equation.known:
-            return [(0, steps, known)]
+        if self._for_all_times:
+            return [(0, steps, self._for_all_times)]
         all_calls = functools.cache(
             lambda: calls_at(self.problem.scheme, *self.problem.equation.kind, times)
         )
@@ -89,6 +90,7 @@ class Recorded:
                 stages.append(stage)
                 stop = stop if length is None else start + max(1, length)
             record = _joined(self.names, stages)
+            self._for_all_times = None if self.capture.hands_t_to_python else record
             found.append((start, stop, record.piece(0, stop - start) if record.tables else record))
             start = stop
             if start < steps and len(found) == _MAX_STRETCHES:

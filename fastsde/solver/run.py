@@ -121,7 +121,7 @@ class Fused:
             try:
                 return find(tabulates=True)
             except NotFusableError as error:
-                if not self._recorded.capture.has_tabulated or isinstance(
+                if not self._recorded.capture.hands_t_to_python or isinstance(
                     error, NotWorthFusingError
                 ):
                     raise

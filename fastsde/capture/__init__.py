@@ -19,10 +19,11 @@ from fastsde.cache import CACHE
 from fastsde.capture import following
 from fastsde.capture.effects import Count, Effect, Monitor
 from fastsde.capture.lowering import Lowering
+from fastsde.capture.parser import Parser, Variation
 from fastsde.capture.recorder import Recorder, UnseenWork, memory_of
 from fastsde.capture.recording import Recording, record
 from fastsde.capture.signature import Signature, is_zero, reads_what_varies, sign
-from fastsde.capture.trace import Parser, Trace, Variation
+from fastsde.capture.trace import Trace
 from fastsde.errors import NotFusableError
 from fastsde.program.prologue import Sizes
 from fastsde.program.symbols import Symbol

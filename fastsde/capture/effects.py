@@ -9,7 +9,6 @@ import functools
 import gc
 import os
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -19,16 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastsde.capture.bytecode import Path, Site, summarise
+from fastsde.capture.bytecode import Site
+from fastsde.capture.code import KNOWN, TRUSTED, Function, is_users_own, learn
 from fastsde.capture.places import MISSING, NUMPY_GENERATORS, UNKNOWN, Place, place_of, state_of
 from fastsde.errors import NotFusableError
 
-# Packages whose own Python keeps nothing between calls that could change a result.
-_TRUSTED = frozenset(
-    """torch numpy fastsde einops opt_einsum sympy abc contextlib dataclasses enum functools inspect
-    re typing warnings weakref _weakrefset""".split()  # noqa: SIM905
-)
-_PURE_MODULES = _TRUSTED | frozenset(
+_PURE_MODULES = TRUSTED | frozenset(
     """builtins math cmath itertools sys scipy _abc _bisect _functools _operator _thread
     _warnings""".split()  # noqa: SIM905
 )
@@ -45,12 +40,6 @@ _UNCHANGING = (
     *(torch.dtype, torch.device, type(threading.Lock()), type(threading.RLock())),
 )
 _SCRIPTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch._C.ScriptMethod)
-_TENSOR_METHODS = frozenset(dir(Tensor)) - {"multinomial", "put"}
-# torch.func passes tensors to and from its wrappers in these, where no TorchFunctionMode sees.
-WRAPPINGS = ("_add_batch_dim", "_remove_batch_dim", "_wrap_tensor_for_grad", "unwrap_tensors")
-_CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
-_MEMOISED: Any = type(functools.cache(len))
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _BOUND = (types.MethodType, types.MethodWrapperType)
 _NUMPY_WRITERS = [getattr(np, name) for name in _IMPURE_FUNCTIONS if hasattr(np, name)]
 
@@ -93,51 +82,6 @@ def where(code: types.CodeType, line: int | None) -> str:
     return f"{os.path.basename(code.co_filename)}:{line}"
 
 
-class Function:
-    """What is known of a code object before it runs."""
-
-    def __init__(self, frame: types.FrameType) -> None:
-        code = self.code = frame.f_code
-        module = str(frame.f_globals.get("__name__"))
-        # What runs beneath an import, a finalizer or a PyTorch operation is not f's doing.
-        self.is_aside = module.startswith(("importlib.", "_frozen_importlib")) or code.co_name in (
-            "__del__",
-            "__torch_function__",
-        )
-        # What a memoised function stores, it stores once.
-        self.is_aside |= module.partition(".")[0] not in _TRUSTED and any(
-            type(item) is _MEMOISED and getattr(item.__wrapped__, "__code__", None) is code
-            for item in list(frame.f_globals.values())
-        )
-        self.is_wrapping = module.startswith("torch._functorch") and code.co_name in WRAPPINGS
-        self.is_users = module.partition(".")[0] not in _TRUSTED and not self.is_aside
-        self.matters = (
-            self.is_users or self.is_aside or self.is_wrapping or code is _CUSTOM_FUNCTION
-        )
-        sites, self.reads, assigned = summarise(code) if self.is_users else ((), frozenset(), ())
-        # Those whose targets are known on entry, and those known only on return.
-        self.early: list[Site] = []
-        self.late: list[Site] = []
-        for site in sites:
-            keys = [key for _, key in site.path.steps if isinstance(key, Path)]
-            is_late = any(p.scope == "local" and p.root in assigned for p in (site.path, *keys))
-            is_new = code.co_name == "__init__" and site.path.owner == Path("local", "self")
-            if not (_is_plainly_harmless(site.path, frame) if site.action == "call" else is_new):
-                (self.late if is_late else self.early).append(site)
-
-
-def _is_plainly_harmless(callee: Path, frame: types.FrameType) -> bool:
-    if callee.scope != "global":
-        return bool(callee.steps) and callee.steps[-1][1] in _TENSOR_METHODS
-    root = frame.f_globals.get(callee.root)
-    if callee.root not in frame.f_globals:
-        return True  # A builtin, of which the hook is told.
-    return isinstance(root, types.ModuleType) and root.__name__.partition(".")[0] in (
-        "torch",
-        "math",
-    )
-
-
 class _Collector:
     """The garbage collector waits while a call is watched, since it runs other people's code."""
 
@@ -160,8 +104,6 @@ class _Collector:
 _collector = _Collector()
 # The types of callables whose calls the hook sees for itself.
 _VISIBLE = (types.FunctionType, types.BuiltinFunctionType, torch.nn.Module)
-# By id, since hashing a code object takes as long as a small operation.
-_functions: dict[int, Function] = {}
 
 
 class Monitor:
@@ -196,7 +138,7 @@ class Monitor:
                 if aside:
                     return
                 is_heard = True
-                known = _functions.get(id(frame.f_code)) or _learn(frame)
+                known = KNOWN.get(id(frame.f_code)) or learn(frame)
                 if not known.matters:
                     return
                 if known.is_users:
@@ -265,7 +207,7 @@ class Monitor:
         else:
             is_harmless = isinstance(target, _UNCHANGING)
         if not is_harmless and id(target) not in self._suspects:
-            is_kept = self.is_probe and (advice != _MOVE_IT or _is_users_own(self.frame))
+            is_kept = self.is_probe and (advice != _MOVE_IT or is_users_own(self.frame))
             state = state_of(target) if is_kept else UNKNOWN
             self._suspects[id(target)] = (target, [(Effect(reason, advice), state)])
 
@@ -386,14 +328,8 @@ class Monitor:
             if is_count and is_named:
                 reason = f"{site.path} counts calls at {at}, and is read as well"
                 found = Count(ownerless, amount, site.path.names | {("[", place.key)}, reason)
-        state = before if isinstance(found, Count) or _is_users_own(frame) else UNKNOWN
+        state = before if isinstance(found, Count) or is_users_own(frame) else UNKNOWN
         self._suspects.setdefault(id(place.owner), (place.owner, []))[1].append((found, state))
-
-
-def _learn(frame: types.FrameType) -> Function:
-    if len(_functions) > 4096:
-        _functions.clear()
-    return _functions.setdefault(id(frame.f_code), Function(frame))
 
 
 def _is_beneath(frame: types.FrameType | None, caller: types.FrameType) -> bool:
@@ -401,11 +337,6 @@ def _is_beneath(frame: types.FrameType | None, caller: types.FrameType) -> bool:
         if frame is caller:
             return True
     return False
-
-
-def _is_users_own(frame: types.FrameType) -> bool:
-    """A library's writes are never undone: its caches and lazy set-up may lean on unseen ones."""
-    return not frame.f_code.co_filename.startswith(_INSTALLED)
 
 
 def _cell(frame: types.FrameType, name: str) -> types.CellType | None:

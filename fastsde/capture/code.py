@@ -1,0 +1,83 @@
+"""Whose a piece of running code is, and which of its sites a `Monitor` has to look at."""
+
+import functools
+import sysconfig
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastsde.capture.bytecode import Path, Site, summarise
+
+# Packages whose own Python keeps nothing between calls that could change a result.
+TRUSTED = frozenset(
+    """torch numpy fastsde einops opt_einsum sympy abc contextlib dataclasses enum functools inspect
+    re typing warnings weakref _weakrefset""".split()  # noqa: SIM905
+)
+_TENSOR_METHODS = frozenset(dir(Tensor)) - {"multinomial", "put"}
+# torch.func passes tensors to and from its wrappers in these, where no TorchFunctionMode sees.
+WRAPPINGS = ("_add_batch_dim", "_remove_batch_dim", "_wrap_tensor_for_grad", "unwrap_tensors")
+_CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
+_MEMOISED: Any = type(functools.cache(len))
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+class Function:
+    """What is known of a code object before it runs."""
+
+    def __init__(self, frame: types.FrameType) -> None:
+        code = self.code = frame.f_code
+        module = str(frame.f_globals.get("__name__"))
+        # What runs beneath an import, a finalizer or a PyTorch operation is not f's doing.
+        self.is_aside = module.startswith(("importlib.", "_frozen_importlib")) or code.co_name in (
+            "__del__",
+            "__torch_function__",
+        )
+        # What a memoised function stores, it stores once.
+        self.is_aside |= module.partition(".")[0] not in TRUSTED and any(
+            type(item) is _MEMOISED and getattr(item.__wrapped__, "__code__", None) is code
+            for item in list(frame.f_globals.values())
+        )
+        self.is_wrapping = module.startswith("torch._functorch") and code.co_name in WRAPPINGS
+        self.is_users = module.partition(".")[0] not in TRUSTED and not self.is_aside
+        self.matters = (
+            self.is_users or self.is_aside or self.is_wrapping or code is _CUSTOM_FUNCTION
+        )
+        sites, self.reads, assigned = summarise(code) if self.is_users else ((), frozenset(), ())
+        # Those whose targets are known on entry, and those known only on return.
+        self.early: list[Site] = []
+        self.late: list[Site] = []
+        for site in sites:
+            keys = [key for _, key in site.path.steps if isinstance(key, Path)]
+            is_late = any(p.scope == "local" and p.root in assigned for p in (site.path, *keys))
+            is_new = code.co_name == "__init__" and site.path.owner == Path("local", "self")
+            if not (_is_plainly_harmless(site.path, frame) if site.action == "call" else is_new):
+                (self.late if is_late else self.early).append(site)
+
+
+def _is_plainly_harmless(callee: Path, frame: types.FrameType) -> bool:
+    if callee.scope != "global":
+        return bool(callee.steps) and callee.steps[-1][1] in _TENSOR_METHODS
+    root = frame.f_globals.get(callee.root)
+    if callee.root not in frame.f_globals:
+        return True  # A builtin, of which the hook is told.
+    return isinstance(root, types.ModuleType) and root.__name__.partition(".")[0] in (
+        "torch",
+        "math",
+    )
+
+
+# By id, since hashing a code object takes as long as a small operation.
+KNOWN: dict[int, Function] = {}
+
+
+def learn(frame: types.FrameType) -> Function:
+    if len(KNOWN) > 4096:
+        KNOWN.clear()
+    return KNOWN.setdefault(id(frame.f_code), Function(frame))
+
+
+def is_users_own(frame: types.FrameType) -> bool:
+    """A library's writes are never undone: its caches and lazy set-up may lean on unseen ones."""
+    return not frame.f_code.co_filename.startswith(_INSTALLED)

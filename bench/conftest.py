@@ -11,6 +11,8 @@ _COMPILING = ("compiled", "jax", "diffrax")
 
 # A piece of work -> the seconds that its first and second calls took.
 _warm_ups = weakref.WeakKeyDictionary()
+# The row being timed -> its contenders' work, which is built and compiled once.
+_prepared = {}
 
 
 def pytest_addoption(parser):
@@ -58,6 +60,24 @@ def measure(benchmark):
             table=table, row=row, column=column, first_call=first_call, **facts
         )
         benchmark.pedantic(work, rounds=max(rounds, int(seconds / typical)))
+
+    return run
+
+
+@pytest.fixture
+def take_turn(measure):
+    def run(build, table, row, column, seconds=0.3, **facts):
+        if (table, row) not in _prepared:
+            _prepared.clear()
+        works = _prepared.setdefault((table, row), {})
+        if column in ("jax", "diffrax") and column not in works:
+            from bench import jax_peers
+
+            # The page reports how long the training workloads take to compile.
+            jax_peers.keep_compiled(table != "training")
+        if column not in works:
+            works[column] = build()
+        measure(works[column], table, row, column, seconds, rounds=1, **facts)
 
     return run
 

@@ -62,6 +62,10 @@ class Results:
             "Training step: times faster than each peer": self._ratios("training"),
             "Inference: times faster than each peer": self._ratios("inference"),
             "Users' own modules, training step: times faster": self._ratios("captured"),
+            "Brownian objects, adaptive steps and habits of f: times faster": self._ratios(
+                "habits"
+            ),
+            "Outside the kernel, in a warm training step on motions": self._host(),
             "Share of the processor's peak": self._share_of_limit(),
             "Seconds for the first training step, compilation included": self._first_calls(),
             "Grid of shapes: times faster than the fastest peer": self._grid(),
@@ -79,7 +83,23 @@ class Results:
             + [figure(speedups[name][peer]) if peer in row else "" for peer in peers]
             for name, row in self.rows(table).items()
         ]
-        return markdown(["Workload", "fastsde, ms", *map(NAMES.__getitem__, peers)], lines)
+        header = ["Workload", "fastsde, ms", *map(NAMES.__getitem__, peers)]
+        if any("built-in" in row for row in self.rows(table).values()):
+            header.append("Time, of the built-in model's")
+            for line, row in zip(lines, self.rows(table).values(), strict=True):
+                own = row.get("built-in")
+                line.append(figure(row["fastsde"]["median"] / own["median"]) if own else "")
+        return markdown(header, lines)
+
+    def _host(self) -> str:
+        lines = []
+        for name, row in self.rows("host").items():
+            result = row["fastsde"]
+            parts = (result["median"] * result["shares"][part] for part in ("kernel", "host"))
+            lines.append(
+                [name, *(figure(1000 * part) for part in parts), str(result["operations"])]
+            )
+        return markdown(["Model", "Kernel, ms", "Host, ms", "PyTorch operations"], lines)
 
     def _share_of_limit(self) -> str:
         limit = self.limit()

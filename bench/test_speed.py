@@ -39,27 +39,6 @@ FEW_ROWS = [shaped(batch, width) for width in (32, 128) for batch in (1, 2, 4, 1
 case_of = functools.lru_cache(maxsize=1)(Case)
 in_turns = pytest.mark.parametrize("turn", TURNS)
 
-# The row being timed -> its contenders' work, which is built and compiled once.
-_prepared = {}
-
-
-@pytest.fixture
-def take_turn(measure):
-    def run(build, table, row, column, seconds=0.3, **facts):
-        if (table, row) not in _prepared:
-            _prepared.clear()
-        works = _prepared.setdefault((table, row), {})
-        if column in ("jax", "diffrax") and column not in works:
-            from bench import jax_peers
-
-            # The page reports how long the training workloads take to compile.
-            jax_peers.keep_compiled(table != "training")
-        if column not in works:
-            works[column] = build()
-        measure(works[column], table, row, column, seconds, rounds=1, **facts)
-
-    return run
-
 
 @in_turns
 def test_peak(measure, turn):
@@ -88,7 +67,7 @@ def test_built_in(take_turn, mode, name, turn, contender):
     )
 
 
-@pytest.mark.parametrize("contender", ["fastsde", "torchsde"])
+@pytest.mark.parametrize("contender", ["fastsde", "built-in", "torchsde"])
 @in_turns
 @pytest.mark.parametrize(
     ("name", "method"), [*((name, "euler") for name in WORKLOADS), ("motions", "srk")]
@@ -96,6 +75,8 @@ def test_built_in(take_turn, mode, name, turn, contender):
 def test_users_module(take_turn, name, method, turn, contender):
     def build():
         case = case_of(WORKLOADS[name])
+        if contender == "built-in":
+            return peers.fused(case, True, method)
         return peers.CONTENDERS[contender](case, True, method, PlainGSDE(case))
 
     take_turn(build, "captured", f"{name}, {method}", contender)
@@ -146,7 +127,7 @@ def test_a_module_that_cannot_fuse(take_turn, name, turn, contender):
     def build():
         case = Case(WORKLOADS[name])
         sde = PlainGSDE(case)
-        sde.gamma.register_forward_hook(lambda *args: None)
+        sde.gamma.register_forward_hook(lambda module, x, out: setattr(module, "last", out))
         return peers.CONTENDERS[contender](case, True, "euler", sde)
 
     take_turn(build, "captured", f"{name}, not fused", contender)

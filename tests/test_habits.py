@@ -248,6 +248,10 @@ OPERATIONS = {
             + y.norm(3, 1, True)
         )
     ),
+    "NumPy's keywords": lambda s, t, y: (
+        y.softmax(axis=1) / (1 + torch.linalg.norm(y, 1.5, axis=1, keepdims=True))
+    ),
+    "rms norm and glu": lambda s, t, y: F.glu(torch.cat([y, F.rms_norm(y, (SIZE,), s.vector)], 1)),
     "norm at zero": lambda s, t, y: y.relu()[:, :2].norm(dim=1, keepdim=True) - y,
     "normalize": lambda s, t, y: F.normalize(s.layer(y)) + F.normalize(y, 1, -1),
     "tied extremes": lambda s, t, y: (

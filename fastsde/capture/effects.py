@@ -297,6 +297,7 @@ class Monitor:
         for code, site in self._blind_stores:
             if (code, site.line) not in tensor_stores():
                 self.effects.append(Effect(f"{site.path} is assigned at {where(code, site.line)}"))
+        self._find_cells()
         while self._changes:
             self._judge_change(*self._changes.pop(next(iter(self._changes))))
         _drop_temporaries(self._suspects)
@@ -308,11 +309,18 @@ class Monitor:
                 if self.is_probe and state is not UNKNOWN:
                     self.saved.append((target, state))
 
+    def _find_cells(self) -> None:
+        """A nonlocal variable was read from each frame, but it is kept in one cell."""
+        for key, (_, before, stores) in list(self._changes.items()):
+            site, frame = stores[0]
+            if site.path.scope == "free" and not site.path.steps:
+                del self._changes[key]
+                cell = Place(_cell(frame, site.path.root), ".", "cell_contents")
+                self._changes.setdefault(id(cell.owner), (cell, before, []))[2].extend(stores)
+
     def _judge_change(self, place: Place, before: Any, stores: list[Any]) -> None:
         site, frame = stores[0]
         after = place.read()
-        if site.path.scope == "free" and not site.path.steps:
-            place = Place(_cell(frame, site.path.root), ".", "cell_contents")
         at = where(frame.f_code, site.line)
         # The owner is held only once, so that it can be seen whether anything else holds it.
         ownerless = place._replace(owner=None)

@@ -34,6 +34,7 @@ from fastsde.program.tensor_functions import FUNCTIONS
 
 # In the order of their positions.
 _KEYWORDS = ("condition", "input", "other", "exponent")
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _KEEPS_BOOLEANS = ("mul", "where", "masked_fill", "detach", "maximum", "minimum")
 _MAKES_BOOLEANS = ("lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "isfinite", "logical_")
 _SAME_ELEMENTS = ("reshape", "convert", "wrap")
@@ -214,6 +215,7 @@ class Lowering:
         if is_free and (stepped := stepped_axis(call)):
             return Rows(self._lookup(call.args[0], *stepped), value.shape, 0)
         args, kwargs = substitute((call.args, call.kwargs), Value, self._operand)
+        kwargs = {_NUMPY_KEYWORDS.get(key, key): item for key, item in kwargs.items()}
         axis = 0 if is_free else None
         if name in ELEMENTWISE:
             return self._elementwise(value, call, args, kwargs, axis)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import random
+import sys
 import types
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ MISSING, UNKNOWN = object(), object()
 
 NUMPY_GENERATORS = (np.random.RandomState, np.random.Generator)
 _CONTAINERS = (dict, set, list, collections.deque, np.ndarray)
+# From Python 3.13, a frame's variables are no dict.
+_VARIABLES: Any = type((lambda: sys._getframe().f_locals)())
 _STORES = ("_modules", "_parameters", "_buffers")
 
 
@@ -33,6 +36,8 @@ class Place(NamedTuple):
             return _attribute(owner, key)
         if isinstance(owner, dict) and isinstance(key, str | int | tuple):
             return dict.get(owner, key, MISSING)
+        if type(owner) is _VARIABLES and isinstance(key, str):
+            return owner.get(key, MISSING)
         if isinstance(owner, list | tuple) and type(key) is int and abs(key + 0.5) < len(owner):
             return owner[key]
         return UNKNOWN

@@ -40,7 +40,7 @@ RESPELLED = frozenset([*RESHAPES, *EXPANSIONS, *CONVERSIONS, *FILLS, *LITERALS, 
 _ALIASES = {
     **dict.fromkeys(("truediv", "true_divide", "divide", "idiv"), "div"),
     **dict.fromkeys(("concat", "concatenate"), "cat"),
-    **dict.fromkeys(("mm", "bmm", "mv", "dot"), "matmul"),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "linalg_matmul"), "matmul"),
     **dict.fromkeys(("invert", "bitwise_not"), "logical_not"),
     **dict.fromkeys(("and", "bitwise_and", "iand", "rand__"), "logical_and"),
     **dict.fromkeys(("or", "bitwise_or", "ior", "ror__"), "logical_or"),
@@ -58,7 +58,7 @@ _ALIASES = {
     "greater": "gt",
     "less": "lt",
     "special_expit": "sigmoid",
-    "special_erf": "erf",
+    **{f"special_{name}": name for name in ("erf", "softmax", "log_softmax", "logsumexp")},
     "linalg_vecdot": "vecdot",
     "data": "detach",
 }
@@ -67,6 +67,7 @@ _ARITHMETIC = _words(
     """add sub rsub mul div rdiv rpow lerp lt le gt ge eq ne where masked_fill clamp clamp_min
     clamp_max remainder floordiv floor_divide"""
 )
+_HAVE_ORDERS = ("pinv", "norm", "linalg_norm", "linalg_vector_norm")
 _PURE = _words(
     """bucketize searchsorted arange linspace eye max min embedding outer diag grad requires_grad
     broadcast_tensors _set_grad_enabled"""
@@ -117,7 +118,7 @@ def describe(function: Callable[..., Any]) -> Operation:
     name = _ALIASES.get(name) or _ALIASES.get(name.removesuffix("_"), name.removesuffix("_"))
     is_known = name in RESPELLED or name in MOVES or name in _PURE or is_pointwise(name)
     takes_floats = name in FILLS or name in ("fill", "pad", "setitem")
-    lifts = FLOATS if takes_floats else NONE if name == "pinv" else FRACTIONS
+    lifts = FLOATS if takes_floats else NONE if name in _HAVE_ORDERS else FRACTIONS
     return Operation(
         name,
         in_place,

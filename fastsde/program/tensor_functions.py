@@ -16,12 +16,12 @@ from fastsde.program.symbols import Symbol, join
 _MAX_PSEUDO_INVERSE = 16
 
 
-def _sum(input: Rows, dim: Any = None, keepdim: bool = False, **others: Any) -> Rows:
-    return input.sum(others.get("axis", dim), others.get("keepdims", keepdim))
+def _sum(input: Rows, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
+    return input.sum(dim, keepdim)
 
 
-def _mean(input: Rows, dim: Any = None, keepdim: bool = False, **others: Any) -> Rows:
-    total = _sum(input, dim, keepdim, **others)
+def _mean(input: Rows, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
+    total = input.sum(dim, keepdim)
     mean = total.symbol / (input.symbol.width // total.symbol.width)
     if total.axis == SUMMED != input.axis:
         mean = mean / input.tracer.number(input.tracer.batch)
@@ -93,7 +93,7 @@ def _norm(input: Rows, p: Any = "fro", dim: Any = None, keepdim: bool = False, *
         return input.unary("abs").sum(dim, keepdim)
     p = 2 if p in (None, "fro") else p
     if not isinstance(p, int | float) or p < 1:
-        raise NotFusableError("is a norm of an order that cannot be fused", "Use a whole p >= 1.")
+        raise NotFusableError("is a norm of an order that cannot be fused", "Use p >= 1.")
     size = input if p == 2 else input.unary("abs")
     return _root(pointwise(ELEMENTWISE["pow"], size, p).sum(dim, keepdim), p)
 
@@ -163,6 +163,24 @@ def _layer_norm(
     centred = input - _mean(input, dims, True)
     scale = 1 / (_mean(centred * centred, dims, True) + eps).unary("sqrt")
     return _affine(centred * scale, weight, bias)
+
+
+def _rms_norm(
+    input: Rows, normalized_shape: Sequence[int], weight: Any = None, eps: Any = None
+) -> Rows:
+    square = _mean(input * input, tuple(range(-len(normalized_shape), 0)), True)
+    eps = torch.finfo(input.tracer.dtype).eps if eps is None else eps
+    return _affine(input / (square + eps).unary("sqrt"), weight, None)
+
+
+def _glu(input: Rows, dim: int = -1) -> Rows:
+    if input.axis in input.dimensions(dim):
+        raise mixes_rows()
+    shape = [
+        size // 2 if i in input.dimensions(dim) else size for i, size in enumerate(input.shape)
+    ]
+    value, gate = (input.symbol.regroup(picks(half)) for half in np.split(input.labels(), 2, dim))
+    return Rows(value * gate.unary("sigmoid"), shape, input.axis)
 
 
 def _batch_norm(
@@ -252,6 +270,8 @@ FUNCTIONS: dict[str, Callable[..., Rows]] = {
     "linalg_vector_norm": _vector_norm,
     "normalize": _normalize,
     "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "glu": _glu,
     "batch_norm": _batch_norm,
     "dropout": _dropout,
     "prelu": _prelu,

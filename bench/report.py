@@ -53,7 +53,7 @@ Users' modules are recorded at every solve, and that cost is included. The laten
 derivative of a path; there the PyTorch loop calls the module's own f and g. The grid and the few
 rows have 50 points and 8 channels, and leave out torchsde, which does all that the loop does.
 
-The habits are those of a two-layer SDE with batch 32, width 32 and 128 Euler steps. With a `bm`, each
+The habits are those of a two-layer SDE of batch 32 and width 32, over 128 steps. With a `bm`, each
 library builds its own `BrownianInterval` within the timed call. Host time is all of a step but the
 two kernel calls, and its operations include those of the loss and of autograd.
 

@@ -30,17 +30,25 @@ class Calibration(NamedTuple):
 
     @staticmethod
     def fit(
-        errors: np.ndarray, groupings: Groupings, values: int, is_held_out: bool
+        errors: np.ndarray,
+        groupings: Groupings,
+        values: int,
+        is_held_out: bool,
+        repeats: Sequence[float] = (),
     ) -> "Calibration":
-        """`errors` are in standard deviations of the paths, with NaN where there is no answer."""
+        """`errors` are in standard deviations of the paths, with NaN where there is no answer.
+
+        `repeats` says for the first groupings how often one group holds errors of the same value.
+        """
         seen = ~np.isnan(errors)
         sizes, factors = np.abs(errors[seen]), []
-        for groups, count in groupings:
+        for place, (groups, count) in enumerate(groupings):
+            prior = _PRIOR_COUNT * (repeats[place] if place < len(repeats) else 1)
             groups = np.broadcast_to(groups, errors.shape)[seen]
             # Means of roots, since a few errors are often far larger than the rest.
             roots = np.sqrt(sizes) + 1e-6
-            totals = np.bincount(groups, roots / roots.mean(), count) + _PRIOR_COUNT
-            factors.append((totals / (np.bincount(groups, minlength=count) + _PRIOR_COUNT)) ** 2)
+            totals = np.bincount(groups, roots / roots.mean(), count) + prior
+            factors.append((totals / (np.bincount(groups, minlength=count) + prior)) ** 2)
             sizes = sizes / factors[-1][groups]
         return Calibration(factors, np.quantile(sizes, _LEVELS), values, is_held_out)
 

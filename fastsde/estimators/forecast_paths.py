@@ -72,8 +72,10 @@ class ForecastPaths(WindowedSDE):
             self._fit_linear(self._windows(training.history, everything) or training, rescale=False)
         spread, groupings = self._uncertainty(moments, lead)
         values = int(windows.history.readings.seen[np.unique(row)].sum())
+        # Neighbouring windows are alike in liveliness, and predict the same values.
+        repeats = [np.isfinite(errors).sum() / values]
         self._calibration = Calibration.fit(
-            errors / np.maximum(spread, 1e-30), groupings, values, validation is not None
+            errors / np.maximum(spread, 1e-30), groupings, values, validation is not None, repeats
         )
 
     def _backtest(

@@ -211,8 +211,12 @@ class OuterProducts {
                                         int rows, Lookahead& lookahead) const {
         const int64_t stride = sums_.stride;
         const unsigned height = sums_.height;
+        // A smaller gradient stays in the core's cache from step to step.
+        const bool is_far = sums_.vectors * kVectorBytes > (128 << 10);
         for (unsigned first = 0; first < height; first += kSize, total += kSize) {
             lookahead.fetch();
+            for (int v = 0; is_far && v < Vectors; ++v)
+                fetch_now(total + v * stride, kSize * kVectorBytes);
             V sums[kSize][Vectors];
             for_each_sum<kSize, Vectors>([&](int i, int v) { sums[i][v] = V{}; });
             const T* scalars =

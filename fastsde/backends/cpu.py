@@ -18,6 +18,7 @@ from fastsde.cache import cached
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
 from fastsde.program.plan import Plan, padded_width
+from fastsde.torch_internals import EXTENSION_FILE
 
 _ALIGNMENT = 64
 _FIRST_PROCESS = os.getpid()
@@ -87,7 +88,7 @@ def _openmp(process: int) -> int:
     """
     if process != _FIRST_PROCESS or _was_forked():
         return 0
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    entry = getattr(ctypes.CDLL(EXTENSION_FILE), "GOMP_parallel", None)
     return 0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 

@@ -20,6 +20,13 @@ from fastsde.precision import without_autocast
 from fastsde.program.graph import Node, Program
 from fastsde.program.plan import Plan, make_plan
 from fastsde.program.symbols import with_unit_stride
+from fastsde.torch_internals import (
+    below_autograd,
+    count_dispatch_modes,
+    is_jit_tracing,
+    is_legacy_batched,
+    is_wrapper,
+)
 
 _COMMON = (
     "str request, Tensor[] states, Tensor[] arrays, Tensor output_starts, Tensor output_weights, "
@@ -126,7 +133,7 @@ def _segment(request: Request, schedule: Schedule) -> int:
 
 
 def _is_untraced(tensor: Tensor) -> bool:
-    has_mode = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+    has_mode = count_dispatch_modes() or is_jit_tracing()
     return type(tensor) in (Tensor, torch.nn.Parameter) and not (
         has_mode or torch.compiler.is_compiling()
     )
@@ -266,7 +273,7 @@ class _Solve(torch.autograd.Function):
         if is_direct:
             outputs = _forward(request, plan, states, arrays, schedule, segment)
         else:
-            with torch._C._AutoDispatchBelowAutograd():
+            with below_autograd():
                 outputs = torch.ops.fastsde.solve.default(
                     _encode(request), states, arrays, *schedule, segment
                 )
@@ -319,10 +326,7 @@ class _Solve(torch.autograd.Function):
 
 def _is_batched(tensor: Tensor) -> bool:
     """As under jacobian(vectorize=True), where the dispatcher gives a clear error."""
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(
-        tensor
-    )
+    return is_legacy_batched(tensor) or is_wrapper(tensor)
 
 
 def _differentiable_gradients(

@@ -11,6 +11,7 @@ from fastsde.backends import operators, registry
 from fastsde.backends.interface import Schedule
 from fastsde.program import philox
 from fastsde.program.graph import Graph, Program
+from fastsde.torch_internals import FAULT, transforms_active
 
 
 def from_normals(first: Any, second: Any, dt: Any) -> tuple[Any, Any]:
@@ -36,7 +37,7 @@ def normals(
         return normals(seed, stream, steps, batch, width, _working(dtype), device).to(dtype)
     if not isinstance(seed, Tensor):
         seed = torch.full((1,), seed, dtype=torch.int64, device=device)
-    if steps and batch and width and not torch._C._are_functorch_transforms_active():
+    if steps and batch and width and not (FAULT or transforms_active()):
         # A kernel whose state is just the draw: Philox in PyTorch operations is far slower.
         states = [torch.zeros(batch, width, dtype=dtype, device=device)]
         request = registry.first_available(

@@ -13,6 +13,7 @@ from torchsde.settings import LEVY_AREA_APPROXIMATIONS
 
 from fastsde.brownian import span, tree
 from fastsde.brownian.path import Path
+from fastsde.torch_internals import transforms_active
 
 Scalar = float | Tensor
 
@@ -149,7 +150,7 @@ class BrownianInterval(_StandsForItsBase, torchsde.BrownianInterval):
         """`Path.lay` for a grid. None too if the grid leaves the span, or is not increasing."""
         if self._path is None or len(times) < 2:
             return None
-        is_wrapped = torch._C._are_functorch_transforms_active()
+        is_wrapped = transforms_active()
         # Adding 0.0 also turns -0.0 into 0.0, whose bytes differ.
         values = np.add(times.tolist() if is_wrapped else times.numpy(), 0.0, dtype=np.float64)
         first, second, last_but_one, last = values[[0, 1, -2, -1]].tolist()

@@ -20,6 +20,7 @@ from fastsde.brownian.draws import normals
 from fastsde.brownian.pieces import Piece, bridge, join, own_area, wedge
 from fastsde.brownian.recent import Recent
 from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM
+from fastsde.torch_internals import FAULT, outside_transforms
 
 # Far above the streams that a step program takes for dropout.
 _BRIDGE_W, _BRIDGE_H, _CELL_AREA, _PART_AREA = range(1 << 30, (1 << 30) + 4)
@@ -56,7 +57,7 @@ class Path:
         self.size, self.dtype, self.device = size, dtype, device
         self._levy_area, self._has_H = levy_area, levy_area != "none"
         # On small arrays, a NumPy operation costs a quarter of PyTorch's.
-        self._on_numpy = device.type == "cpu" and size != ()
+        self._on_numpy = device.type == "cpu" and size != () and not FAULT
         self._edges = array("d")
         # Where cell 0 starts in `_edges`.
         self._origin = 0
@@ -222,7 +223,7 @@ class Path:
     def _sum(self, first: int, count: int) -> Piece:
         at = first + self._origin
         start, end = self._edges[at], self._edges[at + count]
-        with torch._C._DisableFuncTorch():
+        with outside_transforms():
             W, *U = self.table(first, count, self._has_H)
             H = None
             if U:
@@ -236,7 +237,7 @@ class Path:
         draws = self._draws.get((stream, first))
         if draws is None:
             # Under torch.func's transforms a new tensor is a wrapper, which must not be kept.
-            with torch._C._DisableFuncTorch():
+            with outside_transforms():
                 steps = range(first, first + self._steps_per_draw)
                 draws = self._array(self._normals(stream, steps, self.size))
             self._draws.put((stream, first), draws)

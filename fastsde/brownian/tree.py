@@ -18,6 +18,7 @@ from torchsde._brownian.brownian_interval import _Interval
 from fastsde.brownian import span
 from fastsde.brownian.recent import Recent
 from fastsde.brownian.seeds import spawner
+from fastsde.torch_internals import outside_transforms, transforms_active
 
 # The release whose private fields and arithmetic this file follows.
 IS_KNOWN = torchsde.__version__ == "0.2.6"
@@ -39,7 +40,7 @@ class Reader:
             all(type(x) is Tensor and x.is_cpu and not x.requires_grad for x in (W, H))
             and W.dtype in (torch.float32, torch.float64)
             and W.dim() > 0
-            and not torch._C._are_functorch_transforms_active()
+            and not transforms_active()
             and all(torch.autograd.forward_ad.unpack_dual(x).tangent is None for x in (W, H))
         )
         self._root = (W.numpy(), H.numpy()) if self._on_numpy else (W, H)
@@ -208,14 +209,14 @@ class Reader:
     @functools.cached_property
     def _buffers(self) -> list[tuple[Tensor, np.ndarray]]:
         arrays = [np.empty(self.bm._size, self._root[0].dtype) for _ in range(2)]
-        with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        with torch.inference_mode(False), outside_transforms():
             return [(torch.from_numpy(array), array) for array in arrays]
 
     def _normal(self, seed: int, slot: int) -> Any:
         generator, bm = self._generator.manual_seed(int(seed)), self.bm
         if self._on_numpy:
             tensor, array = self._buffers[slot]
-            with torch._C._DisableFuncTorch():
+            with outside_transforms():
                 tensor.normal_(generator=generator)
             return array
         return torch.randn(bm._size, dtype=bm._dtype, device=bm._device, generator=generator)

@@ -27,6 +27,7 @@ from fastsde.capture.trace import Trace
 from fastsde.errors import NotFusableError
 from fastsde.program.prologue import Sizes
 from fastsde.program.symbols import Symbol
+from fastsde.torch_internals import top_saved_tensors_hooks
 
 _BYTES_PER_CALL = 3000
 _MAX_BRANCHES_KEPT = 8
@@ -335,6 +336,6 @@ def unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
     """Activation checkpointing wants the same tensors saved in its second pass, which finds all
     compiled. torch.func refuses any such hooks, so they are set only where there are some already.
     """
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+    if top_saved_tensors_hooks(False) is None:
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

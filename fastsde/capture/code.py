@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastsde.capture.bytecode import Path, Site, summarise
+from fastsde.torch_internals import WRAPPING_PACKAGE, WRAPPINGS
 
 # Packages whose own Python keeps nothing between calls that could change a result.
 TRUSTED = frozenset(
@@ -16,8 +17,6 @@ TRUSTED = frozenset(
     re typing warnings weakref _weakrefset""".split()  # noqa: SIM905
 )
 _TENSOR_METHODS = frozenset(dir(Tensor)) - {"multinomial", "put"}
-# torch.func passes tensors to and from its wrappers in these, where no TorchFunctionMode sees.
-WRAPPINGS = ("_add_batch_dim", "_remove_batch_dim", "_wrap_tensor_for_grad", "unwrap_tensors")
 _CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
 _MEMOISED: Any = type(functools.cache(len))
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -39,7 +38,7 @@ class Function:
             type(item) is _MEMOISED and getattr(item.__wrapped__, "__code__", None) is code
             for item in list(frame.f_globals.values())
         )
-        self.is_wrapping = module.startswith("torch._functorch") and code.co_name in WRAPPINGS
+        self.is_wrapping = module.startswith(WRAPPING_PACKAGE) and code.co_name in WRAPPINGS
         self.is_users = module.partition(".")[0] not in TRUSTED and not self.is_aside
         self.matters = (
             self.is_users or self.is_aside or self.is_wrapping or code is _CUSTOM_FUNCTION

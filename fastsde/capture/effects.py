@@ -22,6 +22,7 @@ from fastsde.capture.bytecode import Site
 from fastsde.capture.code import KNOWN, TRUSTED, Function, is_users_own, learn
 from fastsde.capture.places import MISSING, NUMPY_GENERATORS, UNKNOWN, Place, place_of, state_of
 from fastsde.errors import NotFusableError
+from fastsde.torch_internals import ScriptMethod
 
 _PURE_MODULES = TRUSTED | frozenset(
     """builtins math cmath itertools sys scipy _abc _bisect _functools _operator _thread
@@ -39,7 +40,7 @@ _UNCHANGING = (
     *(Tensor, type, str, bytes, int, float, complex, tuple, frozenset, range, slice, np.generic),
     *(torch.dtype, torch.device, type(threading.Lock()), type(threading.RLock())),
 )
-_SCRIPTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch._C.ScriptMethod)
+_SCRIPTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, ScriptMethod)
 _BOUND = (types.MethodType, types.MethodWrapperType)
 _NUMPY_WRITERS = [getattr(np, name) for name in _IMPURE_FUNCTIONS if hasattr(np, name)]
 

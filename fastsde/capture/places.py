@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsde.capture.bytecode import Constant, Path
+from fastsde.torch_internals import MODULE_STORES
 
 # No such attribute or item; and a value that only running code would give.
 MISSING, UNKNOWN = object(), object()
@@ -20,7 +21,6 @@ NUMPY_GENERATORS = (np.random.RandomState, np.random.Generator)
 _CONTAINERS = (dict, set, list, collections.deque, np.ndarray)
 # From Python 3.13, a frame's variables are no dict.
 _VARIABLES: Any = type((lambda: sys._getframe().f_locals)())
-_STORES = ("_modules", "_parameters", "_buffers")
 
 
 class Place(NamedTuple):
@@ -62,7 +62,7 @@ def _attribute(owner: Any, name: str) -> Any:
     if name in space:
         return space[name]
     if isinstance(owner, nn.Module):
-        for store in _STORES:
+        for store in MODULE_STORES:
             if name in space.get(store, ()):
                 return space[store][name]
     member = getattr(type(owner), name, MISSING)

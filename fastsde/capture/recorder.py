@@ -10,15 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
 from fastsde.capture.effects import DRAW_OUTSIDE, DRAWS, Count, Effect, Monitor, Stop
 from fastsde.capture.places import restore
 from fastsde.capture.spelling import ESCAPES, METADATA, Operation, describe
 from fastsde.errors import NotFusableError
+from fastsde.torch_internals import (
+    WRAPPINGS,
+    DispatchMode,
+    formals_of,
+    function_modes,
+    is_wrapper,
+    storage_id,
+    tree_leaves,
+    unwrap_once,
+    without_function_modes,
+)
 
 MAX_CALLS = 10_000
 
@@ -30,10 +38,6 @@ _FIXED = frozenset(
     ]
 )
 _OUT_OF_PLACE = "Use the out-of-place form."
-_WRAPPINGS = {
-    "_add_batch_dim": ("enter_vmap", "batch_dim"),
-    "_remove_batch_dim": ("leave_vmap", "out_dim"),
-}
 
 
 class Entry(NamedTuple):
@@ -196,7 +200,7 @@ class Recorder(TorchFunctionMode):
         source = variables[code.co_varnames[0]]
         if isinstance(result, Tensor) and result is not source:
             self.has_wrappers = True
-            name, axis = _WRAPPINGS.get(code.co_name, ("wrap", ""))
+            name, axis = WRAPPINGS[code.co_name]
             args = (source, variables.get(axis), variables.get("level"))
             user, operation = self.monitor.frame, describe(Tensor.clone)._replace(name=name)
             self.log.append(
@@ -232,14 +236,7 @@ class _Operations(dict[Any, Operation | None]):
 _OPERATIONS = _Operations()
 
 
-class _LightMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # True would import the compiler, which takes seconds.
-        return False
-
-
-class UnseenWork(_LightMode):
+class UnseenWork(DispatchMode):
     """Notices tensors that are computed behind a Recorder's back, as TorchScript computes them."""
 
     def __init__(self) -> None:
@@ -250,14 +247,14 @@ class UnseenWork(_LightMode):
         self, func: Any, classes: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # A Recorder leaves the stack of modes while it handles a call.
-        is_unseen = any(isinstance(mode, Recorder) for mode in _get_current_function_mode_stack())
+        is_unseen = any(isinstance(mode, Recorder) for mode in function_modes())
         if is_unseen and not func.is_view and any(isinstance(x, Tensor) for x in tree_leaves(args)):
             self.is_found = True
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             return func(*args, **(kwargs or {}))
 
 
-class _PurityCheck(_LightMode):
+class _PurityCheck(DispatchMode):
     """Notices if a function that we do not know draws random numbers or writes to an argument."""
 
     def __init__(self, recorder: Recorder, name: str, arguments: list[Tensor]) -> None:
@@ -268,7 +265,7 @@ class _PurityCheck(_LightMode):
     def __torch_dispatch__(
         self, func: Any, classes: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        monitor, formals = self._recorder.monitor, func._schema.arguments
+        monitor, formals = self._recorder.monitor, formals_of(func)
         given = {
             **dict(zip((formal.name for formal in formals), args, strict=False)),
             **(kwargs or {}),
@@ -292,12 +289,12 @@ class _PurityCheck(_LightMode):
 def memory_of(tensor: Tensor) -> int:
     tensor = unwrapped(tensor)
     has_memory = tensor.layout is torch.strided and not nn.parameter.is_lazy(tensor)
-    return tensor.untyped_storage()._cdata if has_memory else id(tensor)
+    return storage_id(tensor.untyped_storage()) if has_memory else id(tensor)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while is_wrapper(tensor):
+        tensor = unwrap_once(tensor)
     return tensor
 
 

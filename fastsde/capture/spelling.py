@@ -9,6 +9,7 @@ import torch
 from fastsde.program.functions import ELEMENTWISE
 from fastsde.program.moves import MOVES
 from fastsde.program.tensor_functions import FUNCTIONS
+from fastsde.torch_internals import OPERATOR_TYPES
 
 
 def _words(text: str) -> frozenset[str]:
@@ -108,7 +109,7 @@ def describe(function: Callable[..., Any]) -> Operation:
         name = attribute if name == "__get__" else setter
         if name in ("requires_grad", "grad"):
             name = f"reads_{name}"
-    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(function, OPERATOR_TYPES):
         return Operation(f"torch.ops.{function}", False, False, FRACTIONS)
     if name in ESCAPES or name.startswith("reads_"):
         return Operation(name, False, True, FRACTIONS)

@@ -16,8 +16,9 @@ from fastsde.jump.update import choose_backend, update
 from fastsde.precision import is_autocasting, working_dtype
 from fastsde.solver import problem
 from fastsde.solver.noise import Noise
-from fastsde.solver.record import TRANSFORMED, Recorded, is_transformed
+from fastsde.solver.record import TRANSFORMED, Recorded
 from fastsde.solver.reporting import report, warn_once
+from fastsde.torch_internals import FAULT, is_transformed
 
 _OPTIONS = (*JumpSettings._fields, "backend", "seed")
 # Of samples, and of elements in each: both are counted in 32 bits.
@@ -92,16 +93,16 @@ class JumpDiffusion(nn.Module):
         return JumpSettings(*(getattr(self, name) for name in JumpSettings._fields)).checked()
 
     def _backend(self, h: Tensor) -> str:
-        if not is_transformed():
+        if not (FAULT or is_transformed()):
             return choose_backend(self.backend, h.device, functools.partial(warn_once, self))
-        report(self, self.backend, NotFusableError(TRANSFORMED), "Using the torch backend")
+        report(self, self.backend, NotFusableError(FAULT or TRANSFORMED), "Using the torch backend")
         return "torch"
 
     def _record(
         self, settings: JumpSettings, h: Tensor, seed: Tensor | None, is_probe: bool = False
     ) -> Recorded:
-        if is_transformed():
-            raise NotFusableError(TRANSFORMED)
+        if FAULT or is_transformed():
+            raise NotFusableError(FAULT or TRANSFORMED)
         return whole.record(self.drift, settings, h, seed, is_probe)
 
     def _solve(self, h: Tensor) -> Tensor:
@@ -161,7 +162,7 @@ def _call_drift(drift: whole.Drift, t: Tensor, h: Tensor) -> Tensor:
 
 def _version(h: Tensor) -> int | None:
     """None for a tensor that counts no writes."""
-    return None if h.is_inference() or is_transformed() else h._version
+    return None if FAULT or h.is_inference() or is_transformed() else h._version
 
 
 def _refuse_writes(h: Tensor, version: int | None) -> None:

@@ -16,13 +16,12 @@ from fastsde.program.symbols import Symbol
 from fastsde.schemes.base import Functions, Rows
 from fastsde.solver import equation, grid, problem, run
 from fastsde.solver.single_thread import one_thread
+from fastsde.torch_internals import FAULT, GLOBAL_HOOKS, MODULE_HOOKS
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "silu", "gelu", "elu", "softplus")
 
 # What f and g read, besides their layers and the path.
 _SETTINGS = ("input_channels", "control", "activation", "frequencies", "diffusion")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 _DYNAMICS = (
     "f_and_g",
     "g_prod",
@@ -211,9 +210,9 @@ class ControlledSDE(nn.Module):
         return path
 
     def _check_matches(self, name: str, tensor: Tensor) -> None:
-        initial: Any = self._modules["initial"]
+        initial: Any = self.initial if FAULT else self._modules["initial"]
         # Walking a module's parameters costs more than all the rest of the checks.
-        weight: Tensor | None = initial._parameters.get("weight")
+        weight: Tensor | None = None if FAULT else initial._parameters.get("weight")
         if weight is None:
             weight = next(initial.parameters(), tensor)
         if tensor.device != weight.device:
@@ -255,7 +254,11 @@ class ControlledSDE(nn.Module):
         for name, method in self._as_shipped.items():
             if name in own or getattr(kind, name, None) is not method:
                 return None
-        if self.noise_type != "diagonal" or _has_hooks(vars(nn.modules.module), _GLOBAL_HOOKS):
+        if (
+            FAULT
+            or self.noise_type != "diagonal"
+            or _has_hooks(vars(nn.modules.module), GLOBAL_HOOKS)
+        ):
             return None
         weights: list[Tensor] = []
         facts: list[Any] = [self._kind, self.sde_type]
@@ -314,7 +317,7 @@ def _is_plain_linear(layer: nn.Module) -> bool:
     return (
         type(layer) is nn.Linear
         and "forward" not in own
-        and not _has_hooks(own, _HOOKS)
+        and not _has_hooks(own, MODULE_HOOKS)
         and len(own["_parameters"]) == 2
         and type(own["_parameters"].get("weight")) in (nn.Parameter, Tensor)
         and type(own["_parameters"].get("bias", 0)) in (nn.Parameter, Tensor, type(None))

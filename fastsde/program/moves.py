@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from fastsde.errors import NotFusableError
 from fastsde.program.rows import Rows, Shape, common_axis, mixes_rows, without
 from fastsde.program.symbols import Literal, Symbol, join
+from fastsde.torch_internals import tree_leaves, tree_map
 
 MOVES = frozenset(
     """getitem setitem cat stack hstack vstack column_stack split chunk tensor_split unbind narrow

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
+from fastsde.torch_internals import base_of
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # What depends on the grid alone is kept for the next solve, if it takes no more than this.
@@ -179,7 +181,7 @@ class Writer(TorchFunctionMode):
             if not reads.isdisjoint(self._by_step):
                 self._by_step.update(names)
                 for part in parts:
-                    if part._base is None and part.dim():
+                    if base_of(part) is None and part.dim():
                         has_rows = self._batch in part.shape[1:] and self._batch > 1
                         size[has_rows] += part.shape[1:].numel() // (self._batch if has_rows else 1)
             code = f"{', '.join(names)}{',' * (parts is result)} = {call}"

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastsde.schemes.base import NOISE_TYPES, Field, Functions
 from fastsde.solver import logqp
 from fastsde.solver.compile import Record
+from fastsde.torch_internals import FAULT
 
 SDE_TYPES = ("ito", "stratonovich")
 
@@ -135,7 +136,7 @@ def _functions_of(sde: Any, names: Mapping[str, str] | None) -> Functions:
 
 def _method(sde: Any, name: str) -> Any:
     # Asking a module for what it lacks costs as much as a small operation.
-    if getattr(type(sde), "__getattr__", None) is torch.nn.Module.__getattr__:
+    if getattr(type(sde), "__getattr__", None) is torch.nn.Module.__getattr__ and not FAULT:
         own = vars(sde)
         if not (name in own or name in own["_modules"] or hasattr(type(sde), name)):
             return None

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from fastsde.backends.interface import Schedule
+from fastsde.torch_internals import FAULT, assert_in_graph, transforms_active
 
 MAX_STEPS = 10_000_000
 _MAX_REMEMBERED_STEPS = 50_000
 
 _HALVES = (torch.float16, torch.bfloat16)
-
-_is_transformed = torch._C._are_functorch_transforms_active
 
 # id -> version of GPU tensors already found increasing: reading them again would synchronise.
 # A tensor made in inference mode counts no writes, so it is checked just once.
@@ -119,13 +118,13 @@ def as_times(ts: Any, y0: Tensor, name: str = "ts") -> Tensor:
 
 def check_increasing(ts: Tensor, name: str = "ts", source: Any = None) -> None:
     """`source` is the caller's own tensor, if `ts` was converted from it."""
-    if torch.compiler.is_compiling():
-        torch._assert_async(
+    if torch.compiler.is_compiling() and not FAULT:
+        assert_in_graph(
             (ts.diff() > 0).all() & ts.isfinite().all(), f"{name} must be finite and increasing."
         )
         return
     source = source if isinstance(source, Tensor) else ts
-    version = None if ts.is_cpu else 0 if source.is_inference() else source._version
+    version = None if ts.is_cpu or FAULT else 0 if source.is_inference() else source._version
     if version is not None and _checked.get(id(source)) == version:
         return
     values = _on_host(ts)
@@ -157,7 +156,7 @@ def through(times: Tensor, device: torch.device) -> Grid:
     """One step for each interval of `times`, and an output after each."""
     steps = times.shape[0] - 1
     check_step_count(steps)
-    if device.type == "cpu" and not _is_transformed() and (key := signature(times)):
+    if device.type == "cpu" and not transforms_active() and (key := signature(times)):
         return _remembered_grid(key, None)
     return _through(times.to(device, non_blocking=True))
 
@@ -194,7 +193,7 @@ def with_step(ts: Tensor, dt: Any, device: torch.device) -> Grid:
             both = torch.cat([ts, dt.reshape(1).to(ts.dtype)]).cpu()
             ts, dt = both[:-1], both[-1]
     ts, dt = ts.cpu(), check_step_size(dt)
-    key = None if _is_transformed() else signature(ts)
+    key = None if transforms_active() else signature(ts)
     return ((key and _remembered_grid(key, dt)) or _new_grid(ts, dt)).to(device)
 
 
@@ -229,7 +228,7 @@ def check_step_size(dt: Any) -> float:
 
 def _on_host(ts: Tensor) -> np.ndarray:
     # Under torch.func's transforms every tensor is a wrapper, which .numpy() refuses.
-    if _is_transformed():
+    if transforms_active():
         return np.array(ts.tolist(), dtype=np.float64 if ts.dtype == torch.float64 else np.float32)
     return ts.numpy() if ts.is_cpu else ts.cpu().numpy()
 

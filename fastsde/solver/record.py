@@ -20,17 +20,13 @@ from fastsde.schemes.calls import call_names, calls_at
 from fastsde.solver.compile import Record
 from fastsde.solver.problem import Problem
 from fastsde.solver.single_thread import one_thread
+from fastsde.torch_internals import FAULT, is_transformed
 
 TRANSFORMED = "forward-mode differentiation or a torch.func transform is active"
 
 _MAX_STRETCHES = 33
 # A stretch costs about as much as this many steps taken one by one.
 _STEPS_PER_STRETCH = 6
-
-
-def is_transformed() -> bool:
-    forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return forward_mode or torch._C._are_functorch_transforms_active()
 
 
 class Recorded:
@@ -44,8 +40,8 @@ class Recorded:
         self.channels = y0.shape[1]
         self.names: tuple[str, ...] = ()
         self._for_all_times = equation.known
-        if is_transformed():
-            self.obstacles.append(NotFusableError(TRANSFORMED))
+        if FAULT or is_transformed():
+            self.obstacles.append(NotFusableError(FAULT or TRANSFORMED))
         if equation.known:
             self.channels = equation.noise_channels(y0, problem.bm, y0.shape[1])
         elif (self.obstacles or not len(y0) or not self._record(is_probe)) and not is_probe:

@@ -16,8 +16,9 @@ from fastsde.errors import NotFusableError
 from fastsde.precision import working_dtype
 from fastsde.solver import equation, grid, logqp, problem, run
 from fastsde.solver.problem import Problem
-from fastsde.solver.record import Recorded, is_transformed
+from fastsde.solver.record import Recorded
 from fastsde.solver.reporting import report, warn, warn_once
+from fastsde.torch_internals import is_transformed
 
 DEFAULT_DT = 1e-3
 _SUSPICIOUS_STEPS = 100_000

@@ -8,9 +8,11 @@ import ctypes
 
 import torch
 
+from fastsde.torch_internals import EXTENSION_FILE
+
 # Looked up through torch, so these are the copies that it uses. Both act on the calling thread
 # alone, where torch.set_num_threads would change the whole process.
-_libraries = ctypes.PyDLL(torch._C.__file__)
+_libraries = ctypes.PyDLL(EXTENSION_FILE)
 _set_openmp = getattr(_libraries, "omp_set_num_threads", lambda count: 0)
 _swap_mkl = getattr(_libraries, "MKL_Set_Num_Threads_Local", lambda count: 0)
 

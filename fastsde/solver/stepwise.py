@@ -15,7 +15,8 @@ from fastsde.solver import pieces, stand_in
 from fastsde.solver.equation import Equation
 from fastsde.solver.grid import Grid
 from fastsde.solver.noise import Noise
-from fastsde.solver.record import Recorded, is_transformed
+from fastsde.solver.record import Recorded
+from fastsde.torch_internals import FAULT, is_transformed
 
 
 class Stepwise:
@@ -24,7 +25,7 @@ class Stepwise:
         self.channels, self.steps_taken = recorded.channels, 0
         self._repeats_calls = not (problem.equation.known or recorded.capture.is_repeatable)
         self._effects = recorded.capture.effects
-        self._recomputes = problem.save_memory and not is_transformed()
+        self._recomputes = problem.save_memory and not (FAULT or is_transformed())
         self.prefers_two_passes = self._recomputes and not self._repeats_calls
         self._recomputes &= self.prefers_two_passes or not problem.control
 

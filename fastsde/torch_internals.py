@@ -1,0 +1,229 @@
+"""Every private name of torch's that we use, each looked up and tried once, at import.
+
+If one is missing or behaves otherwise, `FAULT` says so, and nothing is recorded or fused. Only the
+names that a solve needs even then have stand-ins that work. A few are read in place, and
+only tried here: nn.Module's stores and hooks, Tensor._version, and the name `_set_grad_enabled`.
+"""
+
+import contextlib
+import operator
+import pkgutil
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+
+_faulty: list[str] = []
+
+
+class _Absent:
+    """Can be subclassed, and given to isinstance."""
+
+
+def _find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        _faulty.append(path.replace(":", "."))
+        return _Absent
+
+
+transforms_active = _find("torch._C:_are_functorch_transforms_active")
+outside_transforms = _find("torch._C:_DisableFuncTorch")
+is_wrapper = _find("torch._C:_functorch.is_functorch_wrapped_tensor")
+is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor")
+unwrap_once = _find("torch._C:_functorch.get_unwrapped")
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
+without_function_modes = _find("torch._C:DisableTorchFunction")
+count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+is_jit_tracing = _find("torch._C:_is_tracing")
+top_saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+function_modes = _find("torch.overrides:_get_current_function_mode_stack")
+assert_in_graph = _find("torch:_assert_async")
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
+tree_map = _find("torch.utils._pytree:tree_map")
+ScriptMethod = _find("torch._C:ScriptMethod")
+OPERATOR_TYPES = (_find("torch._ops:OpOverload"), _find("torch._ops:OpOverloadPacket"))
+_TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+# The library through which torch's OpenMP and MKL are found. Its users do without either.
+EXTENSION_FILE = getattr(torch._C, "__file__", None)
+
+storage_id = operator.attrgetter("_cdata")
+base_of = operator.attrgetter("_base")
+formals_of = operator.attrgetter("_schema.arguments")
+
+MODULE_STORES = ("_modules", "_parameters", "_buffers")
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
+
+# torch.func passes tensors to and from its wrappers in these functions, where no TorchFunctionMode
+# sees. Each takes the tensor first. With each: our name for it, and its variable for the axis.
+WRAPPING_PACKAGE = "torch._functorch"
+WRAPPINGS = {
+    "_add_batch_dim": ("enter_vmap", "batch_dim"),
+    "_remove_batch_dim": ("leave_vmap", "out_dim"),
+    "_wrap_tensor_for_grad": ("wrap", ""),
+    "unwrap_tensors": ("wrap", ""),
+}
+
+
+class DispatchMode(_TorchDispatchMode):  # type: ignore[misc, valid-type]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # True would import the compiler, which takes seconds.
+        return False
+
+
+def _try_transforms() -> bool:
+    x, seen = torch.ones(2, 3), []
+
+    def look(y: Tensor) -> Tensor:
+        seen.append(transforms_active() and is_wrapper(y) and unwrap_once(y) is x)
+        with outside_transforms():
+            seen.append(not is_wrapper(torch.ones(1)))
+        return y
+
+    torch.func.vmap(look)(x)
+    torch.func.vjp(look, x)
+    return all(seen) and not (transforms_active() or is_wrapper(x) or is_legacy_batched(x))
+
+
+def _try_wrappings() -> bool:
+    seen = set()
+
+    def hook(frame: types.FrameType, event: str, result: Any) -> None:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if event == "return" and code.co_name in WRAPPINGS and module.startswith(WRAPPING_PACKAGE):
+            variables, axis = frame.f_locals, WRAPPINGS[code.co_name][1]
+            has_tensors = type(variables[code.co_varnames[0]]) is type(result) is Tensor
+            if has_tensors and (not axis or (variables[axis], variables["level"]) == (2, 1)):
+                seen.add(code.co_name)
+
+    sys.setprofile(hook)
+    try:
+        torch.func.vmap(torch.neg, 2, 2)(torch.ones(1, 1, 1))
+        torch.func.vjp(torch.neg, torch.ones(1))
+    finally:
+        sys.setprofile(None)
+    return seen == WRAPPINGS.keys()
+
+
+def _try_forward_mode() -> bool:
+    # The level is the whole process's, and torch allows only one.
+    with contextlib.nullcontext() if forward_ad._current_level >= 0 else forward_ad.dual_level():
+        return forward_ad._current_level >= 0
+
+
+def _try_modes() -> bool:
+    names: list[str] = []
+    seen: list[Any] = []
+
+    class Calls(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    class Operators(DispatchMode):
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            writes = formals_of(func)[0].alias_info.is_write
+            seen.append(writes and isinstance(func, OPERATOR_TYPES) and not func.is_view)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with Calls() as calls, torch.no_grad(), without_function_modes():
+        is_listed = function_modes() == [calls]
+        x.neg()
+    with Operators():
+        depth = count_dispatch_modes()
+        x.neg_()
+    counts = (depth, count_dispatch_modes(), is_jit_tracing())
+    return is_listed and {*names} == {"_set_grad_enabled"} and (*seen, *counts) == (True, 1, 0, 0)
+
+
+def _try_autograd() -> bool:
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        inside = top_saved_tensors_hooks(False)
+    x = torch.ones(1, requires_grad=True)
+    with below_autograd():
+        y = x.neg()
+    return inside is not None and top_saved_tensors_hooks(False) is None and not y.requires_grad
+
+
+def _try_tensors() -> bool:
+    x, other = torch.ones(2), torch.ones(2)
+    view, version = x[1:], x._version
+    view.neg_()
+    first, second, third = (storage_id(each.untyped_storage()) for each in (x, view, other))
+    is_view = base_of(view) is x and base_of(x) is None
+    return first == second != third and is_view and x._version != version
+
+
+def _try_trees() -> bool:
+    tree = (1, [2, {"a": 3}])
+    return tree_leaves(tree) == [1, 2, 3] and tree_map(str, tree) == ("1", ["2", {"a": "3"}])
+
+
+def _try_modules() -> bool:
+    module: Any = nn.Module()
+    module.a, module.b = nn.Module(), nn.Parameter(torch.ones(1))
+    module.register_buffer("c", torch.ones(1))
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        getattr(module, f"register_{kind}_hook")(print)
+    own, shared = vars(module), vars(nn.modules.module)
+    return (
+        [[*own[store]] for store in MODULE_STORES] == [["a"], ["b"], ["c"]]
+        and all(own[name] for name in MODULE_HOOKS)
+        and all(name in shared for name in GLOBAL_HOOKS)
+    )
+
+
+_TRANSFORMS, _FORWARD_MODE = "torch.func's state", "the level of forward-mode differentiation"
+_TRIALS: dict[str, Callable[[], bool]] = {
+    _TRANSFORMS: _try_transforms,
+    _FORWARD_MODE: _try_forward_mode,
+    "torch.func's wrapping of tensors": _try_wrappings,
+    "the stacks of modes": _try_modes,
+    "autograd's state": _try_autograd,
+    "a tensor's storage, base or version": _try_tensors,
+    "pytree": _try_trees,
+    "nn.Module's stores or hooks": _try_modules,
+}
+
+
+def _try_all() -> None:
+    for subject, trial in _TRIALS.items():
+        try:
+            is_as_expected = trial()
+        except Exception:
+            is_as_expected = False
+        if not is_as_expected:
+            _faulty.append(subject)
+
+
+# A new thread has none of the importer's modes, transforms, hooks, profiler or default device.
+_thread = threading.Thread(target=_try_all)
+_thread.start()
+_thread.join()
+
+FAULT = (
+    f"torch {torch.__version__} has changed internals that fastsde needs ({_faulty[0]})"
+    if _faulty
+    else ""
+)
+if _TRANSFORMS in _faulty:
+    # What is right under a transform is right without one.
+    transforms_active, outside_transforms = lambda: True, contextlib.nullcontext
+_forward_mode: Any = (
+    types.SimpleNamespace(_current_level=0) if _FORWARD_MODE in _faulty else forward_ad
+)
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode differentiation or a torch.func transform may be active."""
+    return _forward_mode._current_level >= 0 or transforms_active()

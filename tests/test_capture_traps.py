@@ -98,6 +98,10 @@ TRAPS = {
         "hands the state",
     ),
     "custom identity": (lambda s, t, y: ClipGradient.apply(y).sin(), "autograd.Function"),
+    "custom function, called from C": (
+        lambda s, t, y: sum(map(ClipGradient.apply, [y])).sin(),
+        "autograd.Function",
+    ),
     "custom function": (lambda s, t, y: RoundThrough.apply(y), "autograd.Function"),
     "custom function of weights": (
         lambda s, t, y: y * RoundThrough.apply(s.vector),

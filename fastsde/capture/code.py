@@ -1,6 +1,7 @@
 """Whose a piece of running code is, and which of its sites a `Monitor` has to look at."""
 
 import functools
+import inspect
 import sysconfig
 import types
 from typing import Any
@@ -17,7 +18,8 @@ TRUSTED = frozenset(
     re typing warnings weakref _weakrefset""".split()  # noqa: SIM905
 )
 _TENSOR_METHODS = frozenset(dir(Tensor)) - {"multinomial", "put"}
-_CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
+# From torch 2.14 it is written in C.
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 _MEMOISED: Any = type(functools.cache(len))
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -40,9 +42,10 @@ class Function:
         )
         self.is_wrapping = module.startswith(WRAPPING_PACKAGE) and code.co_name in WRAPPINGS
         self.is_users = module.partition(".")[0] not in TRUSTED and not self.is_aside
-        self.matters = (
-            self.is_users or self.is_aside or self.is_wrapping or code is _CUSTOM_FUNCTION
+        self.is_custom = code is _APPLY or (
+            code.co_name == "forward" and _is_forward_of(torch.autograd.Function, code)
         )
+        self.matters = self.is_users or self.is_aside or self.is_wrapping or self.is_custom
         sites, self.reads, assigned = summarise(code) if self.is_users else ((), frozenset(), ())
         # Those whose targets are known on entry, and those known only on return.
         self.early: list[Site] = []
@@ -53,6 +56,12 @@ class Function:
             is_new = code.co_name == "__init__" and site.path.owner == Path("local", "self")
             if not (_is_plainly_harmless(site.path, frame) if site.action == "call" else is_new):
                 (self.late if is_late else self.early).append(site)
+
+
+def _is_forward_of(kind: Any, code: types.CodeType) -> bool:
+    """Of this class, or of any subclass."""
+    is_its_own = getattr(inspect.unwrap(kind.forward), "__code__", None) is code
+    return is_its_own or any(_is_forward_of(each, code) for each in kind.__subclasses__())
 
 
 def _is_plainly_harmless(callee: Path, frame: types.FrameType) -> bool:

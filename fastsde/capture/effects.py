@@ -142,6 +142,8 @@ class Monitor:
                 known = KNOWN.get(id(frame.f_code)) or learn(frame)
                 if not known.matters:
                     return
+                if known.is_custom:
+                    self._custom_function()
                 if known.is_users:
                     caller, self.frame = self.frame, frame
                     outer.append((caller, self._enter(known, frame)))
@@ -149,10 +151,6 @@ class Monitor:
                     aside = frame
                 elif known.is_wrapping:
                     wrapping = frame
-                else:
-                    reason = f"a custom autograd.Function or backward hook runs at {self.where()}"
-                    advice = "Use plain operations, with .detach() to stop a gradient."
-                    self.obstacles.append(NotFusableError(reason, advice))
             elif event == "return":
                 if frame is self.frame and outer:
                     caller, watched = outer.pop()
@@ -278,8 +276,15 @@ class Monitor:
         elif isinstance(owner, Iterator) or (owner is np and callee in _NUMPY_WRITERS):
             self.effects.append(Effect(f"{name()} changes an object"))
 
+    def _custom_function(self) -> None:
+        reason = f"a custom autograd.Function or backward hook runs at {self.where()}"
+        advice = "Use plain operations, with .detach() to stop a gradient."
+        self.obstacles.append(NotFusableError(reason, advice))
+
     def _builtin(self, function: Any) -> None:
         owner, name = function.__self__, function.__name__
+        if name == "apply" and isinstance(owner, type(torch.autograd.Function)):
+            self._custom_function()
         if isinstance(owner, _UNCHANGING) or name in _READERS:
             return
         if owner is None or isinstance(owner, types.ModuleType) or "pybind11" in str(type(owner)):

@@ -76,6 +76,5 @@ def follow(recipe):
 def test_every_result_equals_torchsdes(drift, diffusion, method, batch):
     torch.manual_seed(0)
     sde = Custom(follow(drift), follow(diffusion), batch)
-    warned = assert_equals_torchsde(sde, initial_state(batch), method=method, dt=0.3)
-    if all(name in FUSABLE for name, _ in drift + diffusion):
-        assert not warned
+    backend = "cpu" if all(name in FUSABLE for name, _ in drift + diffusion) else "auto"
+    assert_equals_torchsde(sde, initial_state(batch), method=method, dt=0.3, backend=backend)

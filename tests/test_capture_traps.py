@@ -118,6 +118,10 @@ TRAPS = {
         lambda s, t, y: y * hidden_from_names(scripted)(s, t, (t > 0.9).to(y)),
         "a new tensor or number",
     ),
+    "a view of t made unseen": (
+        lambda s, t, y: torch.autograd.Variable(2 * t) * y * s.vector[int(3 * t)],
+        "a new tensor or number",
+    ),
     "write through a view": (write_through_a_view, "through a view"),
     "shape by mask of t": (lambda s, t, y: y * s.knots[s.knots <= t].sum(), "getitem"),
     "shape by slice of t": (lambda s, t, y: y * s.knots[: (4 * t).long() + 1].sum(), "getitem"),

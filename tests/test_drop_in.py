@@ -2,9 +2,12 @@
 
 import cProfile
 import gc
+import heapq
+import math
 import sys
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -239,6 +242,11 @@ def read_from_a_tensor(s):
     return s.tally.item()
 
 
+def in_a_nested_dict(s):
+    s.nested["drift"]["calls"] += 1
+    return sum(s.nested["drift"].values())
+
+
 def by_key(s, key="calls"):
     s.stats[key] += 1
     return s.stats["calls"]
@@ -256,6 +264,7 @@ STATES = {
     "setattr": by_setattr,
     "whole dict": read_as_a_whole,
     "tensor": read_from_a_tensor,
+    "a dict in a dict": in_a_nested_dict,
     "a key in a variable": by_key,
     "a dict as an argument": lambda s: bump(s.stats) or s.stats["calls"],
     "register_buffer": lambda s: (
@@ -281,9 +290,78 @@ def test_state_in_python_is_seen(count):
             torch.zeros(()),
             [],
         )
+        sde.nested = {"drift": {"calls": 0}}
         sde.note, sde.numbers = sde.log.append, (n for n in range(1, 99))
         outcomes.append(library.sdeint(sde, y0, [0, 1], brownian(y0), "euler", 0.1))
     assert_matches(*outcomes)
+
+
+def doubles_each(s):
+    for regime in s.regimes:
+        regime.rate *= 1.1
+    return s.regimes[0].rate
+
+
+def through_setdefault(s):
+    book = s.stats.setdefault("late", {})
+    book["calls"] = book.get("calls", 0) + 1
+    return book["calls"]
+
+
+class Owner:
+    def __init__(self):
+        self._generator = np.random.default_rng(0)
+
+    @property
+    def generator(self):
+        return self._generator
+
+
+LATE_EFFECTS = {
+    "through a local": doubles_each,
+    "setdefault": through_setdefault,
+    "heap": lambda s: heapq.heappop(s.heap),
+    "a generator behind a property": lambda s: s.owner.generator.poisson(0.2),
+    "a generator from a call": lambda s: (lambda: s.owner.generator)().normal(),
+}
+
+
+@pytest.mark.parametrize("start", [-1, 0.4])
+@pytest.mark.parametrize("effect", named(LATE_EFFECTS))
+def test_looking_ahead_leaves_no_trace(effect, start):
+    outcomes = []
+    for library in (fastsde, torchsde):
+        torch.manual_seed(0)
+        sde, y0 = Custom(lambda s, t, y: y.sin() * (effect(s) if t > start else 1)), initial_state()
+        sde.regimes, sde.stats = [types.SimpleNamespace(rate=1.0)], {}
+        sde.heap, sde.owner = [0.1 * n for n in range(40)], Owner()
+        outcomes.append(library.sdeint(sde, y0, [0, 1], brownian(y0), "euler", 0.05))
+    assert_matches(*outcomes)
+
+
+def test_a_compiled_layer_is_recorded_like_any_other():
+    sde = Custom(lambda s, t, y: s.compiled(y))
+    sde.compiled = torch.compile(sde.layer, backend="eager")
+    assert_equals_torchsde(sde, backend="cpu")
+    torch.compiler.reset()
+
+
+def test_the_adjoint_uses_the_context_of_its_own_solve():
+    sde, y0, gradients = Custom(lambda s, t, y: s.contexts[0] * y - y.mean(0)), initial_state(), []
+    for solve in (fastsde.sdeint_adjoint, fastsde.sdeint):
+        sde.contexts = [torch.ones(SIZE)]
+        ys = solve(sde, y0, [0, 1], dt=0.25, seed=1)
+        sde.contexts[0] = torch.zeros(SIZE)
+        gradients += torch.autograd.grad(ys.sum(), y0)
+    assert_matches(*gradients)
+
+
+def test_auto_does_not_fuse_where_that_would_lose():
+    sde, y0 = Custom(lambda s, t, y: y * math.exp(-t)), initial_state()
+    for options in ({"dt": 1}, {"dt": 0.3}, {"dt": 0.01, "adaptive": True}):
+        assert not fastsde.explain(sde, y0, [0, 1], method="euler", **options).fused
+        assert fastsde.explain(sde, y0, [0, 1], method="euler", backend="cpu", **options).fused
+    assert fastsde.explain(sde, y0, [0, 1], method="euler", dt=0.01).fused
 
 
 def test_a_size_that_depends_on_t_is_checked_whatever_was_solved_before():

@@ -101,7 +101,7 @@ class Capture:
             alias = y.view_as(y) if self._grad_enabled else y.detach()
             recording = self._record(name, [t, alias, *noise], Recorder(probe=False))
         self.first[name] = Stage(recording)
-        if recording.result is None and recording.monitor.effects:
+        if self._is_probe and recording.result is None and recording.monitor.effects:
             raise recording.monitor.effects[0].refusal()
         return recording.result
 
@@ -171,9 +171,14 @@ class Capture:
             self._branches[name] = collections.deque([self._steady(name)], _MAX_BRANCHES_KEPT)
             self._confirm(name, self._branches[name][0])
         branches = self._branches[name]
-        if not (branches[0].signature.reads_time or branches[0].recording.handed_on):
+        self.hands_t_to_python |= branches[0].signature.reads_time or bool(
+            branches[0].recording.handed_on
+        )
+        if not (
+            branches[0].signature.reads_time or (branches[0].recording.handed_on and not tabulates)
+        ):
             return branches[0], None
-        at, self.hands_t_to_python = times(), True
+        at = times()
         stage, tables, length = self._branch_at(name, at, tabulates)
         if not length:
             # Even a new recording does not hold at its own time: rounding fell across a test.
@@ -228,7 +233,7 @@ class Capture:
             total not in (runs * count, (runs + (runs < len(steps))) * count)
             for total, count in zip(totals, counts, strict=True)
         ):
-            raise _uneven_counts(name, monitor)
+            raise _uneven_counts(name, stage.recording.monitor)
         recording.monitor.ran.update(monitor.ran)
         followed = Stage(recording)
         # A value that Python read in these runs was the recording's, which it may no longer be.
@@ -263,7 +268,12 @@ class Capture:
             ]
             for stage in (first, later)
         ]
-        if outlines[0] != outlines[1]:
+        users = [
+            v.call.name
+            for v in first.trace.values
+            if v.call and first.trace.inputs[1] in v.call.inputs()
+        ]
+        if outlines[0] != outlines[1] or ("detach" in users and len(users) > 1):
             raise NotFusableError(
                 f"{later.recording.monitor.describe(name)} computes otherwise once the state "
                 "requires a gradient",
@@ -287,13 +297,17 @@ class Capture:
         calls = [(each.structure.calls, repr(each.numbers)) for each in (first, second)]
         pairs = ((first.tensors[slot], second.tensors[slot]) for slot in first.given)
         is_same = calls[0] == calls[1] and all(a is b or torch.equal(a, b) for a, b in pairs)
-        # A view of t that was made unseen would equal itself at this one time.
-        times = {memory_of(second.inputs[0])}
-        if (
-            unseen.is_found
-            or not is_same
-            or any(memory_of(second.tensors[slot]) in times for slot in second.given)
-        ):
+        # A view that was made unseen, as Variable makes one, would equal itself at this one time.
+        varying = [
+            v for v in (*stage.trace.inputs, *stage.trace.values) if v.depends and not v.is_number
+        ]
+        memory = {memory_of(first.tensors[value.index]) for value in varying}
+        fresh = (
+            first.tensors[slot]
+            for slot in first.given
+            if is_same and first.tensors[slot] is not second.tensors[slot]
+        )
+        if unseen.is_found or not is_same or any(memory_of(tensor) in memory for tensor in fresh):
             raise NotFusableError(
                 f"{first.monitor.describe(name)} gets a new tensor or number from unseen code",
                 "Keep TorchScript, C extensions and hidden state out of it.",

@@ -143,7 +143,7 @@ class _Reader:
     def _note(self, action: str, path: Any, value: Any = None) -> None:
         is_count = isinstance(value, _Sum) and value.path == path
         self._use(None if is_count else value)
-        if isinstance(path, Path) and (path.scope or action == "store"):
+        if isinstance(path, Path) and (path.scope or action in ("store", "call")):
             self._sites.append(Site(action, path, self._line, value.number if is_count else None))
 
     def _step(self, op: str, name: Any, item: dis.Instruction) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sysconfig
 import types
 from typing import Any
 
@@ -17,11 +16,15 @@ TRUSTED = frozenset(
     """torch numpy fastsde einops opt_einsum sympy abc contextlib dataclasses enum functools inspect
     re typing warnings weakref _weakrefset""".split()  # noqa: SIM905
 )
+# Where the object cannot be looked at, these methods are taken for a NumPy generator's.
+NUMPY_DRAWS = frozenset(
+    """random rand randn randint integers choice binomial poisson uniform normal standard_normal
+    exponential geometric permutation shuffle""".split()  # noqa: SIM905
+)
 _TENSOR_METHODS = frozenset(dir(Tensor)) - {"multinomial", "put"}
 # From torch 2.14 it is written in C.
 _APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 _MEMOISED: Any = type(functools.cache(len))
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class Function:
@@ -36,16 +39,15 @@ class Function:
             "__torch_function__",
         )
         # What a memoised function stores, it stores once.
-        self.is_aside |= module.partition(".")[0] not in TRUSTED and any(
-            type(item) is _MEMOISED and getattr(item.__wrapped__, "__code__", None) is code
-            for item in list(frame.f_globals.values())
-        )
+        self.is_aside |= module.partition(".")[0] not in TRUSTED and _is_memoised(frame)
+        self.is_compiled = module == "torch._dynamo.eval_frame"
         self.is_wrapping = module.startswith(WRAPPING_PACKAGE) and code.co_name in WRAPPINGS
         self.is_users = module.partition(".")[0] not in TRUSTED and not self.is_aside
         self.is_custom = code is _APPLY or (
             code.co_name == "forward" and _is_forward_of(torch.autograd.Function, code)
         )
-        self.matters = self.is_users or self.is_aside or self.is_wrapping or self.is_custom
+        kinds = (self.is_users, self.is_aside, self.is_wrapping, self.is_custom, self.is_compiled)
+        self.matters = any(kinds)
         sites, self.reads, assigned = summarise(code) if self.is_users else ((), frozenset(), ())
         # Those whose targets are known on entry, and those known only on return.
         self.early: list[Site] = []
@@ -64,7 +66,19 @@ def _is_forward_of(kind: Any, code: types.CodeType) -> bool:
     return is_its_own or any(_is_forward_of(each, code) for each in kind.__subclasses__())
 
 
+def _is_memoised(frame: types.FrameType) -> bool:
+    code = frame.f_code
+    owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
+    members = vars(owner).values() if isinstance(owner, type) else ()
+    return any(
+        type(item) is _MEMOISED and getattr(item.__wrapped__, "__code__", None) is code
+        for item in [*frame.f_globals.values(), *members]
+    )
+
+
 def _is_plainly_harmless(callee: Path, frame: types.FrameType) -> bool:
+    if not callee.scope:
+        return callee.steps[-1][1] not in NUMPY_DRAWS
     if callee.scope != "global":
         return bool(callee.steps) and callee.steps[-1][1] in _TENSOR_METHODS
     root = frame.f_globals.get(callee.root)
@@ -84,8 +98,3 @@ def learn(frame: types.FrameType) -> Function:
     if len(KNOWN) > 4096:
         KNOWN.clear()
     return KNOWN.setdefault(id(frame.f_code), Function(frame))
-
-
-def is_users_own(frame: types.FrameType) -> bool:
-    """A library's writes are never undone: its caches and lazy set-up may lean on unseen ones."""
-    return not frame.f_code.co_filename.startswith(_INSTALLED)

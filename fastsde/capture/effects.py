@@ -11,15 +11,16 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastsde.capture.bytecode import Site
-from fastsde.capture.code import KNOWN, TRUSTED, Function, is_users_own, learn
+from fastsde.capture.bytecode import Constant, Site
+from fastsde.capture.code import KNOWN, NUMPY_DRAWS, TRUSTED, Function, learn
+from fastsde.capture.pauses import COLLECTOR, COMPILER
 from fastsde.capture.places import MISSING, NUMPY_GENERATORS, UNKNOWN, Place, place_of, state_of
 from fastsde.errors import NotFusableError
 from fastsde.torch_internals import ScriptMethod
@@ -83,26 +84,6 @@ def where(code: types.CodeType, line: int | None) -> str:
     return f"{os.path.basename(code.co_filename)}:{line}"
 
 
-class _Collector:
-    """The garbage collector waits while a call is watched, since it runs other people's code."""
-
-    def __init__(self) -> None:
-        self._lock, self._pauses, self._was_enabled = threading.Lock(), 0, False
-
-    def pause(self) -> None:
-        with self._lock:
-            self._was_enabled = self._was_enabled if self._pauses else gc.isenabled()
-            self._pauses += 1
-            gc.disable()
-
-    def resume(self) -> None:
-        with self._lock:
-            self._pauses -= 1
-            if self._was_enabled and not self._pauses:
-                gc.enable()
-
-
-_collector = _Collector()
 # The types of callables whose calls the hook sees for itself.
 _VISIBLE = (types.FunctionType, types.BuiltinFunctionType, torch.nn.Module)
 
@@ -126,62 +107,89 @@ class Monitor:
         self._suspects: dict[int, tuple[Any, list[tuple[Effect | Count, Any]]]] = {}
         # (owner's id, key) -> place, first value, and the sites that changed it.
         self._changes: dict[Any, tuple[Place, Any, list[tuple[Site, types.FrameType]]]] = {}
+        # For each of the user's frames: its caller's, its function, and its stores' earlier values.
+        self._outer: list[tuple[Any, Function, list[Any]]] = []
+        self._has_stopped = self._is_too_late = False
         self._blind_stores: list[tuple[types.CodeType, Site]] = []
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        outer: list[tuple[Any, Any]] = []
+        outer = self._outer
         aside = wrapping = None
-        is_heard = False
+        is_heard, pauses = False, [COLLECTOR]
 
         def hook(frame: types.FrameType, event: str, arg: Any) -> None:
             nonlocal aside, wrapping, is_heard
-            if event == "call":
-                if aside:
-                    return
-                is_heard = True
-                known = KNOWN.get(id(frame.f_code)) or learn(frame)
-                if not known.matters:
-                    return
-                if known.is_custom:
-                    self._custom_function()
-                if known.is_users:
-                    caller, self.frame = self.frame, frame
-                    outer.append((caller, self._enter(known, frame)))
-                elif known.is_aside:
-                    aside = frame
-                elif known.is_wrapping:
-                    wrapping = frame
-            elif event == "return":
-                if frame is self.frame and outer:
-                    caller, watched = outer.pop()
-                    if watched:
-                        self._leave(frame, *watched)
-                    self.frame = caller
-                elif frame is aside:
-                    aside = None
-                elif frame is wrapping:
-                    wrapping = None
-                    self.on_wrapping(frame, arg)
-            elif event == "c_call" and frame is self.frame and outer:
-                self._builtin(arg)
+            try:
+                if event == "call":
+                    if aside:
+                        return
+                    is_heard = True
+                    known = KNOWN.get(id(frame.f_code)) or learn(frame)
+                    if not known.matters:
+                        return
+                    if known.is_custom:
+                        self._custom_function()
+                    if known.is_users:
+                        self.ran[known] = None
+                        outer.append((self.frame, known, []))
+                        self.frame = frame
+                        if known.early:
+                            self._look_before(known.early)
+                    elif known.is_aside:
+                        aside = frame
+                    elif known.is_wrapping:
+                        wrapping = frame
+                    elif known.is_compiled and COMPILER not in pauses:
+                        COMPILER.hold()
+                        pauses.append(COMPILER)
+                elif event == "return":
+                    if frame is self.frame and outer:
+                        caller, known, stores = outer.pop()
+                        if stores or known.late:
+                            self._leave(frame, stores, known.late)
+                        self.frame = caller
+                    elif frame is aside:
+                        aside = None
+                    elif frame is wrapping:
+                        wrapping = None
+                        self.on_wrapping(frame, arg)
+                elif event == "c_call" and frame is self.frame and outer:
+                    self._builtin(arg)
+            except Exception as error:
+                self.effects.append(Effect(f"watching {self.where()} raised {error!r}", ""))
 
         self.frame = sys._getframe()
         self._callee(function, None, lambda: "the SDE's function")
-        previous: Any = sys.getprofile()
-        _collector.pause()
+        profiler: Any = sys.getprofile()
+        tracer = sys.gettrace()
+        COLLECTOR.hold()
+        if self.is_probe:
+            sys.settrace(self._trace)
         sys.setprofile(hook)
         try:
-            return function(*args)
+            # At a debugger's prompt, hooks would otherwise be off.
+            return sys.call_tracing(function, args)
         finally:
             is_heard = is_heard and sys.getprofile() is hook
             # cProfile's object cannot be set as a hook, and has to be asked.
-            sys.setprofile(previous if callable(previous) else None)
-            if not callable(previous) and hasattr(previous, "enable"):
-                previous.enable()
-            _collector.resume()
-            if not is_heard and sys.exc_info()[0] is not Stop:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if not callable(profiler) and hasattr(profiler, "enable"):
+                profiler.enable()
+            if self.is_probe:
+                sys.settrace(tracer)
+            for pause in pauses:
+                pause.release()
+            if not (is_heard or self._has_stopped):
                 self.effects.append(Effect("a debugger or profiler kept f from being watched", ""))
             self.frame = None
+            outer.clear()
+
+    def _trace(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        """A probe has to see a target before the write, even if a local variable leads to it."""
+        known = KNOWN.get(id(frame.f_code)) or learn(frame)
+        if event == "line" and frame is self.frame:
+            self._look_before([site for site in known.late if site.line == frame.f_lineno])
+        return self._trace if known.late else None
 
     def describe(self, name: str) -> str:
         """The function that was called, with its line if it is the user's."""
@@ -206,18 +214,24 @@ class Monitor:
         else:
             is_harmless = isinstance(target, _UNCHANGING)
         if not is_harmless and id(target) not in self._suspects:
-            is_kept = self.is_probe and (advice != _MOVE_IT or is_users_own(self.frame))
+            is_kept = self.is_probe and not self._is_too_late
             state = state_of(target) if is_kept else UNKNOWN
             self._suspects[id(target)] = (target, [(Effect(reason, advice), state)])
 
-    def _enter(self, function: Function, frame: types.FrameType) -> Any:
-        self.ran[function] = None
-        if not (function.early or function.late):
-            return None
-        variables = frame.f_locals
-        stores = [self._site(site, frame, variables, True) for site in function.early]
-        stores = list(filter(None, stores))
-        return (stores, function.late) if stores or function.late else None
+    def _cannot_undo(self, effect: Effect) -> None:
+        self.effects.append(effect)
+        self._stop()
+
+    def _stop(self) -> None:
+        if self.is_probe and not self._is_too_late:
+            self._has_stopped = True
+            raise Stop
+
+    def _look_before(self, sites: list[Site]) -> None:
+        frame, variables = self.frame, self.frame.f_locals
+        for site in sites:
+            if store := self._site(site, frame, variables, True):
+                self._outer[-1][2].append(store)
 
     def _leave(self, frame: types.FrameType, stores: list[Any], late: list[Site]) -> None:
         variables = frame.f_locals
@@ -229,8 +243,10 @@ class Monitor:
                 is_earlier = bool(sites) and _is_beneath(sites[0][1], frame)
                 change = [(site, frame), *sites] if is_earlier else [*sites, (site, frame)]
                 self._changes[key] = (place, before if is_earlier else first, change)
+        self._is_too_late = True
         for site in late:
             self._site(site, frame, variables, False)
+        self._is_too_late = False
 
     def _site(self, site: Site, frame: types.FrameType, variables: Any, is_early: bool) -> Any:
         """Gives what `_leave` compares, for a store whose place can be read beforehand."""
@@ -243,13 +259,16 @@ class Monitor:
         ):
             return None
         at = functools.partial(where, frame.f_code, site.line)
-        if site.action == "call":
+        if site.action == "call" and (place.owner is UNKNOWN or not site.path.scope):
+            if place.key in NUMPY_DRAWS:
+                self._cannot_undo(Effect(f"{site.path} at {at()} {DRAWS}", DRAW_OUTSIDE))
+        elif site.action == "call":
             self._callee(value, place.owner, lambda: f"{site.path} at {at()}")
         elif site.action == "advance":
-            if isinstance(value, Iterator):
+            if hasattr(type(value), "__next__"):
                 self._suspect(value, f"the iterator {site.path} advances at {at()}", _INDEX_BY_T)
-                if self.is_probe and is_early and site.path.steps:
-                    raise Stop  # An iterator cannot be put back.
+                if site.path.steps or site.path.scope != "local":
+                    self._stop()
         elif site.action == "update":
             if hasattr(type(value), "__iadd__") or isinstance(value, set | dict):
                 self._suspect(value, f"{site.path} is changed in place at {at()}")
@@ -273,8 +292,8 @@ class Monitor:
             self._suspect(owner, f"{name()} {DRAWS}", DRAW_OUTSIDE)
         elif isinstance(callee, types.BuiltinFunctionType):
             self._builtin(callee)
-        elif isinstance(owner, Iterator) or (owner is np and callee in _NUMPY_WRITERS):
-            self.effects.append(Effect(f"{name()} changes an object"))
+        elif hasattr(type(owner), "__next__") or (owner is np and callee in _NUMPY_WRITERS):
+            self._cannot_undo(Effect(f"{name()} changes an object"))
 
     def _custom_function(self) -> None:
         reason = f"a custom autograd.Function or backward hook runs at {self.where()}"
@@ -291,7 +310,7 @@ class Monitor:
             package = (function.__module__ or "").partition(".")[0]
             is_pure = package in _PURE_MODULES or not (package or owner)
             if not is_pure or name in _IMPURE_FUNCTIONS:
-                self.effects.append(Effect(f"{name} at {self.where()} may have side effects"))
+                self._cannot_undo(Effect(f"{name} at {self.where()} may have side effects"))
         elif hasattr(owner, "getrandbits"):
             self._suspect(owner, f"{name} at {self.where()} {DRAWS}", DRAW_OUTSIDE)
         elif not isinstance(owner, np.ndarray | np.ufunc) or name in _ARRAY_WRITERS:
@@ -341,9 +360,10 @@ class Monitor:
             is_named = place.kind == "." or site.path.scope != "local" or len(site.path.steps) > 1
             if is_count and is_named:
                 reason = f"{site.path} counts calls at {at}, and is read as well"
-                found = Count(ownerless, amount, site.path.names | {("[", place.key)}, reason)
-        state = before if isinstance(found, Count) or is_users_own(frame) else UNKNOWN
-        self._suspects.setdefault(id(place.owner), (place.owner, []))[1].append((found, state))
+                keys = [key.value for _, key in site.path.steps if isinstance(key, Constant)]
+                names = site.path.names | {("[", key) for key in (*keys, place.key)}
+                found = Count(ownerless, amount, names, reason)
+        self._suspects.setdefault(id(place.owner), (place.owner, []))[1].append((found, before))
 
 
 def _is_beneath(frame: types.FrameType | None, caller: types.FrameType) -> bool:

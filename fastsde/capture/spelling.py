@@ -20,7 +20,7 @@ def _words(text: str) -> frozenset[str]:
 METADATA = _words(
     """shape size dim ndim ndimension numel nelement len dtype device layout is_cuda is_cpu
     is_sparse is_nested is_meta is_floating_point is_complex element_size get_device result_type
-    array_wrap hash"""
+    is_contiguous array_wrap hash"""
 )
 # Calls that hand a tensor's value to Python.
 ESCAPES = _words(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -93,11 +94,11 @@ class Experiment:
         sde, readout = self.equation, self.settings.readout
         channels = {"diagonal": self.y0.shape[1], "scalar": 1}.get(sde.noise_type)
         calls = [] if sde.known else [(name, f) for name, f in sde.functions.items() if name != "h"]
-        for name, function in [*calls, *[("readout", lambda t, y: readout(y))] * bool(readout)]:  # type: ignore[misc]
-            inputs = [
-                self.ts[0].clone(),
-                self.y0.detach().clone().requires_grad_(self.y0.requires_grad),
-            ]
+        calls += [("readout", lambda t, y: readout(y))] if readout else []
+        # An effect may start only later on.
+        for share, (name, function) in itertools.product((0, 0.3, 0.6, 0.99), calls):
+            y = self.y0.detach().clone().requires_grad_(self.y0.requires_grad)
+            inputs = [self.ts[0].lerp(self.ts[-1], share), y]
             recorder = Recorder(probe=True)
             # A faulty function raises again, with its own message, when it is called in earnest.
             with contextlib.suppress(Exception), torch.set_grad_enabled(self._grad_mode):

@@ -63,7 +63,7 @@ def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **kwargs: Any) -> Expla
         )
     if not problem.has_work_to_fuse:
         return Explanation(False, "torch", "there is no step, or no row, to solve")
-    recorded = Recorded(problem, is_probe=True)
+    recorded = Recorded(problem, is_probe=True, must_pay=given.backend == "auto")
     try:
         fused = Fused(recorded, given.backend)
         with without_autocast(y0):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastsde.capture import Capture, Stage
 from fastsde.errors import NotFusableError, NotWorthFusingError
-from fastsde.precision import without_autocast
+from fastsde.precision import is_autocasting, without_autocast
 from fastsde.program.prologue import Sizes
 from fastsde.program.rows import MAX_WIDTH
 from fastsde.program.symbols import Symbol
@@ -27,12 +27,13 @@ TRANSFORMED = "forward-mode differentiation or a torch.func transform is active"
 _MAX_STRETCHES = 33
 # A stretch costs about as much as this many steps taken one by one.
 _STEPS_PER_STRETCH = 6
+_FEWEST_STEPS_TO_FOLLOW = 8
 
 
 class Recorded:
     """Making it calls each of the user's functions once, as torchsde does to check their shapes."""
 
-    def __init__(self, problem: Problem, is_probe: bool = False) -> None:
+    def __init__(self, problem: Problem, is_probe: bool = False, must_pay: bool = False) -> None:
         self.problem, equation, y0 = problem, problem.equation, problem.y0
         self.capture = Capture(problem.scheme.differentiates_g, is_probe)
         self.obstacles: list[NotFusableError] = []
@@ -42,6 +43,8 @@ class Recorded:
         self._for_all_times = equation.known
         if FAULT or is_transformed():
             self.obstacles.append(NotFusableError(FAULT or TRANSFORMED))
+        if must_pay and _is_one_small_step(problem):
+            self.obstacles.append(NotWorthFusingError("one step of this method is quicker unfused"))
         if equation.known:
             self.channels = equation.noise_channels(y0, problem.bm, y0.shape[1])
         elif (self.obstacles or not len(y0) or not self._record(is_probe)) and not is_probe:
@@ -66,12 +69,25 @@ class Recorded:
         self.obstacles += self.capture.obstacles(list(dict.fromkeys(self.names)))
         return True
 
+    @property
+    def reads_time(self) -> bool:
+        """Whether f or g may have to run again, to see what Python does with t."""
+        return any(self.capture.first[name].signature.reads_time for name in self.names)
+
+    def check_pays(self) -> None:
+        problem = self.problem
+        if (problem.control or problem.grid.steps < _FEWEST_STEPS_TO_FOLLOW) and self.reads_time:
+            raise NotWorthFusingError(
+                "f or g hands t to Python, and with adaptive steps or so few, fusing would not pay",
+                "Keep t a tensor.",
+            )
+
     def stretches(
         self, times: Tensor, tabulates: bool, must_pay: bool
     ) -> list[tuple[int, int, Record]]:
         """(first step, end, record) for each run of steps in which f and g make the same calls."""
         steps = times.shape[0] - 1
-        if self._for_all_times:
+        if self._for_all_times and tabulates:
             return [(0, steps, self._for_all_times)]
         all_calls = functools.cache(
             lambda: calls_at(self.problem.scheme, *self.problem.equation.kind, times)
@@ -86,7 +102,7 @@ class Recorded:
                 stages.append(stage)
                 stop = stop if length is None else start + max(1, length)
             record = _joined(self.names, stages)
-            self._for_all_times = None if self.capture.hands_t_to_python else record
+            self._for_all_times = record if tabulates and not self.reads_time else None
             found.append((start, stop, record.piece(0, stop - start) if record.tables else record))
             start = stop
             if start < steps and len(found) == _MAX_STRETCHES:
@@ -122,6 +138,16 @@ class Recorded:
             # A scheme with an extra state calls them once more, to start it.
             steps += bool(problem.scheme.extra_state and problem.extra_state is None)
             self.capture.count({name: n * steps for name, n in collections.Counter(names).items()})
+
+
+def _is_one_small_step(problem: Problem) -> bool:
+    """Recording costs more than such a step. Only a fused one obeys `seed` in dropout, or stays
+    out of autocast.
+    """
+    if problem.grid.steps != 1 or problem.equation.known or problem.control:
+        return False
+    calls = call_names(problem.scheme, *problem.equation.kind)
+    return len(calls) <= 2 and problem.seed is None and not is_autocasting(problem.y0)
 
 
 def _times_of(calls: Callable[[], Any], position: int, start: int, stop: int) -> Tensor:

@@ -29,7 +29,7 @@ _MAX_TABLE_NUMBERS = 1 << 25
 
 def solve(problem: Problem, backend: str) -> tuple[Tensor, list[Tensor]]:
     """The trajectory, and the scheme's final extra state."""
-    recorded = Recorded(problem)
+    recorded = Recorded(problem, must_pay=backend == "auto")
     dropout = any(stage.recording.draws_dropout for stage in recorded.capture.first.values())
     noise = (
         adaptive.AdaptiveNoise(problem, recorded.channels)
@@ -74,6 +74,8 @@ class Fused:
             raise recorded.obstacles[0]
         self._recorded, self._problem, self._backend = recorded, recorded.problem, backend
         self.channels, self._must_pay = recorded.channels, must_pay or backend == "auto"
+        if self._must_pay:
+            recorded.check_pays()
         self.warn = functools.partial(warn_once, self._problem.equation.owner)
         self.steps_taken = 0
 

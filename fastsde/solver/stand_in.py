@@ -67,6 +67,8 @@ class _Copier:
             copy = self.copies[id(item)] = {}
             copy.update((key, self.copy(part, depth + 1)) for key, part in item.items())
             return copy
+        if type(item) in (list, tuple) and len(item) <= _MAX_ITEMS and depth <= _MAX_DEPTH:
+            return type(item)(self.copy(part, depth + 1) for part in item)
         depth = 0 if isinstance(item, nn.Module) else depth
         if depth > _MAX_DEPTH or not _is_plain_object(item):
             return item

@@ -1,0 +1,29 @@
+# The files to publish, and a newcomer's first minutes with them. Not part of `make test`.
+DIST_BIN := $(abspath build/dist-tools)/bin
+
+.PHONY: dist dist-check
+
+build/dist-tools/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(DIST_BIN)/pip install --quiet build auditwheel patchelf twine
+	touch $@
+
+# The wheel is built from the sdist, which shows that the sdist is whole. Without nvcc it fails.
+dist: build/dist-tools/.installed
+	rm -rf dist build/unrepaired
+	CMAKE_ARGS="-DFASTSDE_CUDA=ON $$CMAKE_ARGS" $(DIST_BIN)/python -m build --outdir build/unrepaired
+	PATH="$(DIST_BIN):$$PATH" auditwheel repair --strip --wheel-dir dist build/unrepaired/*.whl
+	mv build/unrepaired/*.tar.gz dist
+	$(DIST_BIN)/auditwheel show dist/*.whl
+	$(DIST_BIN)/twine check --strict dist/*
+
+# Checks the wheel that is in dist/. PATH holds the new environment alone, so there is no compiler.
+dist-check:
+	fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && wheel=$$(ls $(CURDIR)/dist/*.whl) && \
+	$(PYTHON) -m venv "$$fresh" && cd "$$fresh" && unset PYTHONPATH && \
+	( PATH="$$fresh/bin" && set -x && \
+		pip install --quiet --no-compile --only-binary :all: '$(TORCH)' "$$wheel" && \
+		fastsde doctor && \
+		python -I $(CURDIR)/tests/installed.py && \
+		pip install --quiet --no-compile --only-binary :all: "$$wheel[estimators]" && \
+		fastsde train BasicMotions --drop 0.5 --output motions.npz )

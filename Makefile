@@ -15,7 +15,11 @@ preload = LD_PRELOAD="$$($(CXX) -print-file-name=lib$(1).so) $$($(CXX) -print-fi
 # Idle threads would otherwise spin on cores that other jobs want.
 PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
 
-.PHONY: install demo bench performance test lint format collect unit sanitize sanitize-build
+# The path of a solve on the CPU, from its arguments to its gradients.
+CORE_TESTS = $(patsubst %,tests/test_%.py,sdeint capture schemes gradients models parity_operations) \
+	-k 'not (triton or cuda)'
+
+.PHONY: install demo bench performance test check docs lint format collect unit sanitize sanitize-build
 
 install: $(VENV)/.installed
 
@@ -48,8 +52,14 @@ performance: install
 # runs beside each of the other suites in turn.
 test:
 	$(MAKE) --no-print-directory --jobs 4 --output-sync=target BACKGROUND='nice -n 19' \
-		lint collect sanitize-build shim-build triton-3.6-install
+		lint docs collect sanitize-build shim-build triton-3.6-install
 	$(MAKE) --no-print-directory --jobs 2 --output-sync=target unit cuda-checks triton-3.6 sanitize
+
+check: lint
+	$(PYTEST) -n auto --dist worksteal $(CORE_TESTS)
+
+docs: install
+	$(BIN)/mkdocs build
 
 lint: install
 	$(BIN)/ruff check .
@@ -77,4 +87,4 @@ sanitize: install sanitize-build
 	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 \
 		$(PYTEST) --capture=sys tests -m engine --engine=build/sanitize
 
-include tests/cuda.mk tests/triton.mk tests/portability.mk
+include tests/cuda.mk tests/triton.mk tests/portability.mk tests/dist.mk

@@ -176,6 +176,17 @@ def test_a_number_that_goes_straight_to_pytorch_costs_no_more_calls(name, monkey
     assert fastsde.sdeint(*problem).isfinite().all()
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["math", "NumPy's interp", "NumPy's array", "index through min", "index of a stored list"],
+)
+def test_what_python_makes_of_t_becomes_a_table(name):
+    report = fastsde.explain(
+        Custom(NUMBERS[name]), initial_state(), [0, 1], method="euler", dt=1 / 64
+    )
+    assert str(report).count("Step program") == 1
+
+
 def test_a_large_matrix_picked_by_t_fuses_in_stretches():
     matrices = (torch.randn(3, 50, 50).double() / 9).requires_grad_()
     sde = Custom(lambda s, t, y: y @ matrices[int(2.5 * t)])

@@ -143,7 +143,9 @@ class _Comparison:
             entry[4] if isinstance(entry[4], tuple | list) else [entry[4]]
             for entry in recording.log
         )
-        self._own = set(map(id, itertools.chain(recording.inputs, *made)))
+        self._own = {
+            id(x) for x in itertools.chain(recording.inputs, *made) if isinstance(x, Tensor)
+        }
 
     def of(self, runs: Iterable[tuple[Any, list[Any]]]) -> Iterator[Differences | None]:
         """None for a run that differs in more than its data."""

@@ -78,7 +78,8 @@ class Stage:
 class Capture:
     """The recordings of one solve. With `is_probe`, even the first calls leave no trace."""
 
-    def __init__(self, differentiates_g: bool = False, is_probe: bool = False) -> None:
+    def __init__(self, differentiates_g: bool, is_probe: bool, lists_effects: bool) -> None:
+        self._lists_effects = lists_effects
         self._differentiates_g, self._is_probe = differentiates_g, is_probe
         # By name: the first call, and the function with its arguments.
         self.first: dict[str, Stage] = {}
@@ -99,7 +100,7 @@ class Capture:
         else:
             # As in torchsde it shares y0's memory, but f may hold y0 too, and this must be another.
             alias = y.view_as(y) if self._grad_enabled else y.detach()
-            recording = self._record(name, [t, alias, *noise], Recorder(probe=False))
+            recording = self._record(name, [t, alias, *noise], Recorder(False, self._lists_effects))
         self.first[name] = Stage(recording)
         if self._is_probe and recording.result is None and recording.monitor.effects:
             raise recording.monitor.effects[0].refusal()

@@ -66,8 +66,10 @@ class Recorder(TorchFunctionMode):
     With a `script`, nothing is computed: each call gets the result of the next entry.
     """
 
-    def __init__(self, probe: bool) -> None:
+    def __init__(self, probe: bool, lists_effects: bool = True) -> None:
+        """Unless it `lists_effects`, it looks for no more once it has found one."""
         super().__init__()
+        self._lists_effects = lists_effects
         self.monitor = Monitor(probe, self._log_wrapping)
         # Plain tuples, in the order of Entry's fields.
         self.log: list[Any] = []
@@ -149,7 +151,7 @@ class Recorder(TorchFunctionMode):
     ) -> tuple[Any, Any]:
         """For a call that writes, draws, or is not known."""
         name, overwritten = operation.name, None
-        if name == "requires_grad":
+        if name == "requires_grad" or (self.monitor.effects and not self._lists_effects):
             return func(*args, **kwargs), None
         if name == "dropout" and not _drops(*args, **kwargs):
             return args[0], None

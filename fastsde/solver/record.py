@@ -35,7 +35,7 @@ class Recorded:
 
     def __init__(self, problem: Problem, is_probe: bool = False, must_pay: bool = False) -> None:
         self.problem, equation, y0 = problem, problem.equation, problem.y0
-        self.capture = Capture(problem.scheme.differentiates_g, is_probe)
+        self.capture = Capture(problem.scheme.differentiates_g, is_probe, problem.save_memory)
         self.obstacles: list[NotFusableError] = []
         self.grad_enabled = torch.is_grad_enabled()
         self.channels = y0.shape[1]

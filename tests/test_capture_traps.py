@@ -102,6 +102,7 @@ TRAPS = {
         lambda s, t, y: sum(map(ClipGradient.apply, [y])).sin(),
         "autograd.Function",
     ),
+    "writes to y": (lambda s, t, y: y.data.mul_(1).sin() + y, "writes to t or y"),
     "custom function": (lambda s, t, y: RoundThrough.apply(y), "autograd.Function"),
     "custom function of weights": (
         lambda s, t, y: y * RoundThrough.apply(s.vector),

@@ -132,12 +132,47 @@ def test_a_size_that_equals_the_batch_is_not_taken_for_it(drift):
         assert_equals_torchsde(sde, initial_state(batch), dt=0.5)
 
 
+def scaled(y, has_gradient):
+    with torch.set_grad_enabled(has_gradient):
+        scale = y.cos()
+    return scale * y
+
+
+@pytest.mark.parametrize(
+    "drift",
+    named(
+        {
+            "keyword": lambda s, t, y: F.gelu(y, approximate="tanh" if s.flag else "none"),
+            "grad mode": lambda s, t, y: scaled(y, s.flag),
+            "result": lambda s, t, y: (y.sin(), y.cos())[s.flag],
+            "output": lambda s, t, y: y * (t * s.vector).unbind()[s.flag],
+        }
+    ),
+)
+def test_calls_that_differ_in_one_respect_get_a_step_each(drift):
+    sde = Custom(drift)
+    for flag in (False, True):
+        sde.flag = flag
+        assert_equals_torchsde(sde, dt=0.5, backend="cpu")
+
+
+def test_a_parameter_that_is_thawed_gets_its_gradient():
+    sde = Custom(lambda s, t, y: y * (s.path.evaluate(t) * s.gain))
+    sde.path = torchcde.CubicSpline(*random_path(SIZE, 5, SIZE))
+    sde.gain = nn.Parameter(torch.tensor(0.7).double(), requires_grad=False)
+    CACHE.clear()
+    fastsde.sdeint(sde, initial_state(), sde.knots, brownian(initial_state()), "euler", 0.5)
+    assert_equals_torchsde(sde.requires_grad_(), dt=0.5, backend="cpu")
+
+
 def test_indices_and_zeros_are_read_again_at_each_solve():
     sde = Custom(lambda s, t, y: y[:, s.order].sin(), lambda s, t, y: s.noise)
     sde.order, sde.noise = torch.arange(SIZE), torch.zeros(SIZE, SIZE).double()
-    for _ in range(2):
+    assert_equals_torchsde(sde, backend="cpu")
+    # One at a time, or the step that is compiled for one would serve for both.
+    for tensor, value in ((sde.order, 3), (sde.noise, 0.5)):
+        tensor.numpy()[1:] = value
         assert_equals_torchsde(sde, backend="cpu")
-        sde.order.numpy()[:2], sde.noise.numpy()[1:] = 3, 0.5
 
 
 def test_knots_that_are_refilled_are_seen():

@@ -1,13 +1,21 @@
 """The process's one cache of what has been compiled, bounded in bytes."""
 
-import collections
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class _Entry:
+    value: Any
+    size: int
+    last_use: int
 
 
 class Cache:
@@ -16,24 +24,28 @@ class Cache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
-        self._entries: collections.OrderedDict[Hashable, tuple[Any, int]] = (
-            collections.OrderedDict()
-        )
+        self._entries: dict[Hashable, _Entry] = {}
+        self._clock = itertools.count()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> Any:
-        with self._lock:
-            if (entry := self._entries.get(key)) is None:
-                return None
-            self._entries.move_to_end(key)
-            return entry[0]
+        """Each solve asks several times, so this takes no lock and hashes the key once."""
+        if (entry := self._entries.get(key)) is None:
+            return None
+        entry.last_use = next(self._clock)
+        return entry.value
 
     def put(self, key: Hashable, value: T, size: int) -> T:
         with self._lock:
-            self.size += size - self._entries.pop(key, (None, 0))[1]
-            self._entries[key] = (value, size)
-            while self.size > self.capacity and len(self._entries) > 1:
-                self.size -= self._entries.popitem(last=False)[1][1]
+            replaced = self._entries.get(key)
+            self.size += size - (replaced.size if replaced else 0)
+            self._entries[key] = _Entry(value, size, next(self._clock))
+            if self.size > self.capacity:
+                # A quarter at a time, so that it seldom has to sort.
+                by_age = sorted(self._entries.items(), key=lambda item: item[1].last_use)
+                for old, entry in by_age:
+                    if self.size > 0.75 * self.capacity and entry.value is not value:
+                        self.size -= self._entries.pop(old).size
         return value
 
     def clear(self) -> None:

@@ -158,7 +158,7 @@ def _as_operator(function: Callable[..., list[Tensor]]) -> Callable[..., list[Te
     def implementation(
         text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
     ) -> list[Tensor]:
-        request = _decode(text)
+        request, arrays = _decode(text), list(map(with_unit_stride, arrays))
         return function(request, request.plan, states, arrays, Schedule(*rest[:4]), *rest[4:])
 
     return implementation
@@ -206,7 +206,7 @@ def _job(
 ) -> Job:
     starts, weights, seed, first_step = schedule
     schedule = Schedule(starts.contiguous(), weights.contiguous(), seed, first_step)
-    return Job(plan, request.layout, list(map(with_unit_stride, arrays)), schedule, segment, memory)
+    return Job(plan, request.layout, list(arrays), schedule, segment, memory)
 
 
 def _forward(
@@ -311,6 +311,8 @@ class _Solve(torch.autograd.Function):
                     request, states, arrays, schedule, [trajectory, *finals]
                 )
             elif is_direct and _is_untraced(trajectory) and not _is_batched(trajectory):
+                # A saved-tensor hook may have given them other strides.
+                as_they_were = list(map(with_unit_stride, as_they_were))
                 results = _backward(
                     request, ctx.plan, finals, as_they_were, schedule, segment, trajectory, memory
                 )

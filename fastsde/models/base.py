@@ -174,8 +174,7 @@ class ControlledSDE(nn.Module):
         path = ControlPath.checked(coeffs, times, self.input_channels)
         z0 = self._first_state(coeffs)
         with self._reading(path):
-            sde = self._known_equation(z0) or equation.read(self, z0)
-            return solve(sde, z0, path.times, *options)
+            return solve(equation.read(self, z0), z0, path.times, *options)
 
     @contextlib.contextmanager
     def _reading(self, path: ControlPath | None) -> Iterator[None]:
@@ -252,7 +251,7 @@ class ControlledSDE(nn.Module):
         """Its design and weights, if f and g are ours and its layers are plain and unwatched."""
         kind, own = type(self), self.__dict__
         for name, method in self._as_shipped.items():
-            if name in own or getattr(kind, name, None) is not method:
+            if name in own or name in own["_modules"] or getattr(kind, name, None) is not method:
                 return None
         if (
             FAULT

@@ -317,7 +317,7 @@ def linear(x: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:
     blocks = (
         [weight]
         if len(pieces) == 1
-        else tracer.once(weight, widths, lambda: weight.split(widths, 1))
+        else tracer.once(weight, widths, lambda: weight.split_with_sizes(widths, 1))
     )
     bias = None if bias is None else tracer.cast(bias)
 

@@ -150,6 +150,9 @@ def read(
         found = getattr(sde, attribute, None)
         if found not in allowed:
             raise ValueError(f"sde.{attribute} must be one of {allowed}, not {found!r}.")
+    is_built_in = hasattr(type(sde), "_known_equation") and not (names or logqp)
+    if is_built_in and (known := sde._known_equation(y0)):
+        return known
     functions = _functions_of(sde, names)
     if not functions.keys() & {"f", "f_and_g", "f_and_g_prod"}:
         raise ValueError("sde has no drift. Define f, f_and_g or f_and_g_prod, or check `names`.")
@@ -159,8 +162,4 @@ def read(
         )
 
     equation = Equation(sde, functions, sde.noise_type, sde.sde_type, None, names, logqp)
-    if logqp:
-        return equation.rebuilt(sde)
-    if hasattr(type(sde), "_known_equation") and not names and functions.keys() == {"f", "g"}:
-        return sde._known_equation(y0) or equation
-    return equation
+    return equation.rebuilt(sde) if logqp else equation

@@ -55,7 +55,7 @@ def horizon(season: int) -> int:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = runner.parser(__doc__)
     parser.add_argument("--series", nargs="+", choices=series.SEASONS, default=[*series.SEASONS])
-    parser.add_argument("--cuts", type=int, default=6)
+    parser.add_argument("--cuts", type=int, default=8)
     args = parser.parse_args(arguments)
 
     def work(name: str, cut: int) -> runner.Cell:

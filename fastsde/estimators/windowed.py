@@ -243,7 +243,7 @@ class WindowedSDE(SDEEstimator):
         """Small settings for sktime's check_estimator."""
         small = {"hidden_channels": 2, "window_length": 3, "max_epochs": 1, "batch_size": 256}
         small |= {"n_paths": 2}
-        return [small, {**small, "model": "gsde"}]
+        return [{**small, "validation_fraction": 0}, {**small, "model": "gsde"}]
 
 
 def at_times(z: Tensor, window: np.ndarray, place: np.ndarray) -> Tensor:

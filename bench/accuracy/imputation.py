@@ -26,7 +26,7 @@ def evaluate(y: pd.Series, gaps: str, seed: int) -> runner.Cell:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = runner.parser(__doc__)
     parser.add_argument("--series", nargs="+", choices=series.SEASONS, default=[*series.SEASONS])
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, default=2)
     args = parser.parse_args(arguments)
     cells = [
         {"name": name, "gaps": gaps, "seed": seed}

@@ -191,3 +191,15 @@ def test_our_brownian_motion_is_drawn_in_the_kernel(method, monkeypatch):
     arguments = (sde, y0, [0, 0.4, 1], bm, method, 0.15)
     fastsde.sdeint(*arguments)
     assert_same_solve(lambda: fastsde.sdeint(*arguments), lambda: torchsde.sdeint(*arguments), [y0])
+
+
+def test_a_module_that_never_called_its_base_init():
+    class Bare(torch.nn.Module):
+        noise_type, sde_type = "diagonal", "ito"
+
+        def __init__(self):
+            self.f, self.g = lambda t, y: -y, lambda t, y: y.sin()
+
+    y0 = initial_state()
+    arguments = (Bare(), y0, [0.0, 1.0], brownian(y0), "euler", 0.25)
+    torch.testing.assert_close(fastsde.sdeint(*arguments), torchsde.sdeint(*arguments))

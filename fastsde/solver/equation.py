@@ -138,7 +138,7 @@ def _method(sde: Any, name: str) -> Any:
     # Asking a module for what it lacks costs as much as a small operation.
     if getattr(type(sde), "__getattr__", None) is torch.nn.Module.__getattr__ and not FAULT:
         own = vars(sde)
-        if not (name in own or name in own["_modules"] or hasattr(type(sde), name)):
+        if not (name in own or name in own.get("_modules", ()) or hasattr(type(sde), name)):
             return None
     return getattr(sde, name, None)
 

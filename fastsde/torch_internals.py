@@ -11,7 +11,7 @@ import pkgutil
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -222,6 +222,19 @@ if _TRANSFORMS in _faulty:
 _forward_mode: Any = (
     types.SimpleNamespace(_current_level=0) if _FORWARD_MODE in _faulty else forward_ad
 )
+
+
+@contextlib.contextmanager
+def compiling_if_fake(tensor: Tensor) -> Iterator[None]:
+    """In torch 2.11, `is_compiling` is false while the compiler runs a call on fake tensors."""
+    if torch.compiler.is_compiling() or type(tensor) in (Tensor, nn.Parameter):
+        yield
+        return
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = False
 
 
 def is_transformed() -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from fastsde.models import base
 from fastsde.models.control import ControlPath
 from fastsde.models.design import Design
+from fastsde.torch_internals import compiling_if_fake
 
 
 @torch.compiler.allow_in_graph
@@ -25,5 +26,6 @@ def solve(
 ) -> Tensor:
     """Only tensors and constants may cross into the graph, so the model comes as those."""
     whole = Design(*design)
-    path = ControlPath.checked(coeffs, times, whole.input_channels)
-    return base.solve(whole.equation(None, weights, path), z0, path.times, *options)
+    with compiling_if_fake(z0):
+        path = ControlPath.checked(coeffs, times, whole.input_channels)
+        return base.solve(whole.equation(None, weights, path), z0, path.times, *options)

@@ -62,6 +62,9 @@ MODULE_STORES = ("_modules", "_parameters", "_buffers")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
 
+# The module of torch.compile's wrappers. Not tried, since importing it takes seconds.
+COMPILED_FRAMES = "torch._dynamo.eval_frame"
+
 # torch.func passes tensors to and from its wrappers in these functions, where no TorchFunctionMode
 # sees. Each takes the tensor first. With each: our name for it, and its variable for the axis.
 WRAPPING_PACKAGE = "torch._functorch"

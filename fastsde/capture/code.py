@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastsde.capture.bytecode import Path, Site, summarise
-from fastsde.torch_internals import WRAPPING_PACKAGE, WRAPPINGS
+from fastsde.torch_internals import COMPILED_FRAMES, WRAPPING_PACKAGE, WRAPPINGS
 
 # Packages whose own Python keeps nothing between calls that could change a result.
 TRUSTED = frozenset(
@@ -40,7 +40,7 @@ class Function:
         )
         # What a memoised function stores, it stores once.
         self.is_aside |= module.partition(".")[0] not in TRUSTED and _is_memoised(frame)
-        self.is_compiled = module == "torch._dynamo.eval_frame"
+        self.is_compiled = module == COMPILED_FRAMES
         self.is_wrapping = module.startswith(WRAPPING_PACKAGE) and code.co_name in WRAPPINGS
         self.is_users = module.partition(".")[0] not in TRUSTED and not self.is_aside
         self.is_custom = code is _APPLY or (

@@ -83,6 +83,7 @@ def test_it_has_the_attributes_of_the_papers_architecture(fitted):
 def test_an_option_of_the_papers_architecture_selects_it():
     cube = np.eye(2)
     assert NeuralSDEClassifier(max_epochs=1).fit(cube, [0, 1]).architecture_ == "paper"
+    assert NeuralSDEClassifier("lnsde")._chosen_architecture() == "paper"
     with pytest.raises(ValueError, match="max_epochs is an option of the paper's"):
         NeuralSDEClassifier(architecture="ensemble", max_epochs=1).fit(cube, [0, 1])
 

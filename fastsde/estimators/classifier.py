@@ -43,7 +43,7 @@ class NeuralSDEClassifier(SupervisedSDE, BaseClassifier):
     # sktime reads the options from this signature, so it repeats the regressor's.
     def __init__(
         self,
-        model: str = "lnsde",
+        model: str | None = None,
         random_state: Any = None,
         *,
         architecture: str = "auto",

@@ -13,13 +13,14 @@ MODELS: dict[str, Any] = {"lsde": LSDE, "lnsde": LNSDE, "gsde": GSDE, "naive": N
 
 
 def make_sde(
-    model: str,
+    model: str | None,
     input_channels: int,
     hidden_channels: int,
     num_layers: int,
     options: Mapping[str, Any] | None = None,
 ) -> ControlledSDE:
     """One of MODELS, with first weights that train well. `options` go to its constructor."""
+    model = "lnsde" if model is None else model
     options = {"control": model != "naive", **(options or {})}
     sde = MODELS[model](input_channels, hidden_channels, num_layers, **options)
     with torch.no_grad():

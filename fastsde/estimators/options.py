@@ -34,7 +34,7 @@ RULES: dict[str, Rule] = {
         lambda x: x is None or isinstance(x, Mapping) or (isinstance(x, str) and x == "balanced"),
         "None, 'balanced' or a dict from label to weight",
     ),
-    "model": one_of(MODELS),
+    "model": (lambda x: x is None or one_of(MODELS)[0](x), f"None or one of {tuple(MODELS)}"),
     "hidden_channels": integer(1, 8192),
     "num_layers": integer(1, 100),
     "model_options": (lambda x: x is None or isinstance(x, Mapping), "a dict or None"),

@@ -30,7 +30,7 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
 
     def __init__(
         self,
-        model: str = "lnsde",
+        model: str | None = None,
         random_state: Any = None,
         *,
         architecture: str = "auto",

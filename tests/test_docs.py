@@ -10,7 +10,7 @@ from torch import nn
 
 import fastsde
 from examples import latent_sde, sde_gan
-from fastsde import estimators
+from fastsde.estimators import NeuralSDEForecaster, NeuralSDEImputer
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
@@ -45,8 +45,8 @@ def reader(tmp_path, monkeypatch):
         "a,01/02/2024,60,,well\na,02/02/2024,62,tired,well\n"
         "b,01/02/2024,90,,ill\nb,03/02/2024,95,,ill\n"
     )
-    for kind in ("Classifier", "Regressor", "Forecaster", "Imputer"):
-        defaults = getattr(estimators, f"NeuralSDE{kind}").__init__.__kwdefaults__
+    for slow in (NeuralSDEForecaster, NeuralSDEImputer):
+        defaults = slow.__init__.__kwdefaults__
         monkeypatch.setitem(defaults, "max_epochs", 1)
         monkeypatch.setitem(defaults, "hidden_channels", 4)
     return {"sde": ReadersOwn(), "y0": torch.ones(4, 3), "ts": torch.linspace(0, 1, 3)}

@@ -16,6 +16,7 @@ from torch import nn
 
 import fastsde
 from fastsde import GSDE, NeuralSDE
+from fastsde.backends import rereading
 from fastsde.cache import CACHE, Cache
 from fastsde.solver import compile as compiling
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
@@ -231,6 +232,14 @@ def test_a_context_that_is_refilled_before_backward(drift, size, memory, monkeyp
                 gradients[0] if size == "checked" and "refilled" in str(error) else None
             )
     assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("rows", [(0, 1), (3, 1500), (4094, 4095)])
+def test_the_checksum_of_a_large_context_sees_two_rows_change_places(rows):
+    context = torch.eye(32).repeat(128, 1)
+    before = rereading._checksum(context)
+    context[rows, :] = context[rows[::-1], :]
+    assert not torch.equal(rereading._checksum(context), before)
 
 
 def test_an_expanded_noise_matrix_is_one_layer():

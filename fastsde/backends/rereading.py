@@ -15,8 +15,9 @@ from fastsde.program.plan import Plan
 _LARGEST_COPY = 1 << 20
 # A view that skips most of its memory, such as a batch within a data set, is copied instead.
 _SPARSEST = 8
-# Prime, so that shuffled rows fall into other sums.
-_SUMS = 4099
+# Each block of words gives a prime number of sums, so that shuffled rows fall into other ones.
+# A block fits in the cache, as torch goes over it once for every few sums.
+_SUMS, _TERMS = 67, 512
 
 
 # For each array that is guarded: its position, and whether by a copy or else by a checksum.
@@ -75,5 +76,6 @@ def _span(array: Tensor) -> range:
 
 def _checksum(array: Tensor) -> Tensor:
     words = array.as_strided((len(_span(array)) // array.element_size(),), (1,)).view(torch.int32)
-    whole = len(words) // _SUMS * _SUMS
-    return torch.cat([words[:whole].view(-1, _SUMS).sum(0, dtype=torch.int32), words[whole:]])
+    whole = len(words) - len(words) % (_TERMS * _SUMS)
+    sums = words[:whole].view(-1, _TERMS, _SUMS).sum(1, dtype=torch.int32)
+    return torch.cat([sums.flatten(), words[whole:]])

@@ -342,12 +342,25 @@ def test_dropout_in_a_fused_drift_is_independent_of_the_jumps():
 
 
 def test_a_branch_on_t_and_a_program_too_wide_for_triton_take_single_steps(target):
-    block = JumpDiffusion(lambda t, h: h if t < 0.3 else -h, backend=target.backend, dt=0.5)
+    block = JumpDiffusion(lambda t, h: -h if t % 0.25 else h, backend=target.backend, dt=1 / 8)
     h = torch.ones(1, 1025, device=target.device)
     assert "branches on t" in block.explain(h)
-    assert torch.equal(block(h), 0.75 * h)
+    assert torch.equal(block(h), (9 / 8 * 7 / 8) ** 4 * h)
     block.drift = lambda t, h: -h
-    assert torch.equal(block(h), 0.25 * h)
+    assert torch.equal(block(h), (7 / 8) ** 8 * h)
+
+
+def test_a_branch_on_t_that_seldom_changes_is_fused_with_the_same_noise():
+    def drift(t, h):
+        return h.tanh() if t < 0.3 else -h
+
+    block = JumpDiffusion(drift, dt=1 / 32, noise="additive", sigma=0.3)
+    h = torch.ones(3, 5)
+    assert "whole solve" in block.explain(h)
+    torch.manual_seed(1)
+    fused = block(h)
+    torch.manual_seed(1)
+    torch.testing.assert_close(fused, on_torch(block, h))
 
 
 @pytest.mark.parametrize(

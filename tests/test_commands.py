@@ -309,7 +309,7 @@ def test_without_the_extra():
         [sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT
     )
     assert result.returncode == 0, result.stderr
-    assert re.fullmatch(r"fastsde: error: .* pip install '\.\[estimators\]'\n", result.stderr)
+    assert re.fullmatch(r"fastsde: error: .* pip install 'fastsde\[estimators\]'\n", result.stderr)
     assert result.stdout.splitlines()[-1].startswith("fastsde ")
 
 

@@ -399,7 +399,7 @@ def test_plots_show_the_results(monkeypatch):
     assert f"{error.mean_error[0]:.2e}" in repr(error)
 
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"pip install '.\[plots\]'"):
+    with pytest.raises(ImportError, match=r"pip install 'fastsde\[plots\]'"):
         error.plot()
 
 

@@ -173,7 +173,7 @@ def _add_robustness(commands: Any) -> None:
 def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     def load() -> Any:
         if not all(map(find_spec, _EXTRA)):
-            raise ImportError("This command needs an extra: pip install '.[estimators]'")
+            raise ImportError("This command needs an extra: pip install 'fastsde[estimators]'")
         return importlib.import_module(f"fastsde.commands.{name}").run
 
     # An abbreviation that works today would break when an option is added.

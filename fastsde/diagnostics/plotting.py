@@ -9,5 +9,5 @@ def axes_or_new(ax: Any) -> Any:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("Plots need matplotlib: pip install '.[plots]'") from error
+        raise ImportError("Plots need matplotlib: pip install 'fastsde[plots]'") from error
     return pyplot.subplots(layout="constrained")[1]

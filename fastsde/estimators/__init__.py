@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if not all(map(find_spec, ("sktime", "sklearn", "pandas", "tqdm"))):
-    raise ImportError("fastsde.estimators needs an extra: pip install '.[estimators]'")
+    raise ImportError("fastsde.estimators needs an extra: pip install 'fastsde[estimators]'")
 
 from fastsde.estimators.classifier import NeuralSDEClassifier
 from fastsde.estimators.forecaster import NeuralSDEForecaster

@@ -6,7 +6,7 @@ try:
     import sktime  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"Reading data needs {error.name}: pip install '.[estimators]'", name=error.name
+        f"Reading data needs {error.name}: pip install 'fastsde[estimators]'", name=error.name
     ) from None
 
 from fastsde.readers.sources import read

@@ -59,8 +59,8 @@ two kernel calls, and its operations include those of the loss and of autograd.
 
 Two costs explain the weakest figures. Every solve spends a fixed time in Python and small PyTorch
 operations, which is most of a small one. And a solve whose
-[tape would pass its budget](solver.md#memory) computes its forward pass twice, a third more work, so
-it cannot reach more than three quarters of the peak. That is so of speech, of the grid's largest
+[tape would pass its budget](solver.md#memory) computes its forward pass twice, a third more work,
+so it cannot reach more than three quarters of the peak. That is so of speech, of the grid's largest
 shapes, and of the tenfold versions of long, sepsis and mujoco but not of their originals.
 
 {tables}

@@ -49,11 +49,12 @@ performance: install
 	$(BIN)/python -m bench.report build/benchmarks.json
 
 # pip and mypy use one core, so the native builds take the other, at a low priority. Then `unit`
-# runs beside each of the other suites in turn.
+# runs beside each of the other suites in turn, and leaves out what `cuda-asan` runs.
 test:
 	$(MAKE) --no-print-directory --jobs 4 --output-sync=target BACKGROUND='nice -n 19' \
 		lint docs collect sanitize-build shim-build triton-3.6-install
-	$(MAKE) --no-print-directory --jobs 2 --output-sync=target unit cuda-checks triton-3.6 sanitize
+	$(MAKE) --no-print-directory --jobs 2 --output-sync=target UNIT_TESTS='not ($(SHIM_SELECTION))' \
+		unit cuda-checks triton-3.6 sanitize
 
 check: lint
 	$(PYTEST) -n auto --dist worksteal $(CORE_TESTS)
@@ -77,11 +78,11 @@ collect: install
 	$(PYTEST) -q --collect-only
 
 unit: install
-	$(PYTEST) -n auto --dist worksteal --durations 10
+	$(PYTEST) -n auto --dist worksteal --durations 10 -k '$(UNIT_TESTS)'
 
 sanitize-build: $(VENV)/.tools
 	$(CONFIGURE) -B build/sanitize -DFASTSDE_SANITIZE=ON -DFASTSDE_CUDA=OFF > /dev/null
-	$(BACKGROUND) $(BIN)/cmake --build build/sanitize --target _cpu --parallel 2
+	$(BACKGROUND) $(BIN)/cmake --build build/sanitize --target _cpu --parallel 3
 
 sanitize: install sanitize-build
 	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 \

@@ -20,6 +20,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The default has imports and tracing stop for the collector every 700 objects.
+    gc.set_threshold(50_000)
     config.addinivalue_line(
         "markers", "engine: exercises the CPU engine, so it also runs under sanitizers"
     )

@@ -2,6 +2,8 @@
 
 SHIM_TESTS = tests/test_parity_operations.py tests/test_parity_models.py tests/test_cuda_engine.py \
 	tests/test_jump.py
+SHIM_SELECTION = test_cuda_engine.py or \
+	(cuda-shim and (test_parity_operations.py or test_parity_models.py or test_jump.py))
 
 # Ahead of time. A test that finds its build missing makes it.
 shim-build: $(VENV)/.tools
@@ -11,7 +13,7 @@ cuda-checks: cuda-asan cuda-tsan
 
 cuda-asan: install
 	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 \
-		$(PYTEST) --capture=sys $(SHIM_TESTS) -k 'cuda-shim or test_cuda_engine'
+		$(PYTEST) --capture=sys $(SHIM_TESTS) -k '$(SHIM_SELECTION)'
 
 # One thread, because TSan cannot see how torch's own threads synchronise. It is slow,
 # so only the engine's own tests take float64 too.

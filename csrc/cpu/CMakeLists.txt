@@ -1,7 +1,7 @@
 # Fused multiply-adds are written out, so that results do not depend on the optimiser.
 add_compile_options(${FASTSDE_WARNINGS} -ffp-contract=off -fno-math-errno)
 if(FASTSDE_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -25,7 +25,7 @@ add_kernel(baseline 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel(avx2 32 -mavx2 -mfma)
   target_compile_definitions(_cpu PRIVATE FASTSDE_AVX2)
-  # A sanitized build stays on this machine, and takes a minute for each instruction set.
+  # A sanitized build stays on this machine, and each instruction set adds to its time.
   set(wants_avx512 ON)
   if(FASTSDE_SANITIZE)
     include(CheckCXXSourceRuns)

@@ -29,7 +29,7 @@ from a CPU; [none exists for a GPU](gpu.md).
 A training step is an Euler solve of a float32 GSDE, a loss on the final state and the gradients of
 all weights, Python included. Each figure is a ratio of median times from the same run, in which the
 contenders take turns; below 1, fastsde loses. On a shared virtual machine, a ratio can move by a
-quarter between runs.
+third between runs. The first step of `torch.compile` is shortened by its cache from earlier runs.
 
 {workloads}
 

@@ -15,11 +15,10 @@ cuda-asan: install
 	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 \
 		$(PYTEST) --capture=sys $(SHIM_TESTS) -k '$(SHIM_SELECTION)'
 
-# One thread, because TSan cannot see how torch's own threads synchronise. It is slow,
-# so only the engine's own tests take float64 too.
+# One thread, because TSan cannot see how torch's own threads synchronise.
 cuda-tsan: install
 	$(call preload,tsan) TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 \
-		$(PYTEST) --capture=sys $(SHIM_TESTS) -k '(cuda-shim and not float64) or test_cuda_engine'
+		$(PYTEST) --capture=sys $(SHIM_TESTS) -k '$(SHIM_SELECTION)'
 
 # With no `install`: a GPU machine has its own torch, and perhaps no network.
 gpu:

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from bench.paper import basic_motions, protocol, runner, table4
-from fastsde.estimators.panel import Panel
+from fastsde.estimators.common.panel import Panel
 
 
 def test_an_interrupted_run_resumes(tmp_path):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from fastsde.estimators import NeuralSDEClassifier
-from fastsde.estimators.encoding import Paths
-from fastsde.estimators.networks import FinalStateNetwork
-from fastsde.estimators.panel import Panel
+from fastsde.estimators.common.encoding import Paths
+from fastsde.estimators.common.networks import FinalStateNetwork
+from fastsde.estimators.common.panel import Panel
 
 
 class _Recurrence(nn.GRU):

@@ -11,8 +11,8 @@ import pandas as pd
 
 from bench.paper import protocol, runner
 from fastsde.estimators import NeuralSDEImputer
-from fastsde.estimators.networks import MODELS
-from fastsde.estimators.readings import Readings, between
+from fastsde.estimators.common.networks import MODELS
+from fastsde.estimators.common.readings import Readings, between
 
 HEADER = "Time,Parameter,Value"
 # Facts noted at admission. The other 37 parameters are series.

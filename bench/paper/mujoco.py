@@ -11,8 +11,8 @@ from sklearn.linear_model import Ridge
 import fastsde
 from bench.paper import protocol, runner
 from fastsde.estimators import NeuralSDEForecaster, drop
-from fastsde.estimators.networks import MODELS
-from fastsde.estimators.panel import as_frame
+from fastsde.estimators.common.networks import MODELS
+from fastsde.estimators.common.panel import as_frame
 
 PAST, AHEAD, RIDGE_PAST = 50, 10, 10
 RATES = (0.0, 0.3, 0.5, 0.7)

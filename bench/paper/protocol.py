@@ -7,8 +7,8 @@ from sklearn.metrics import log_loss
 
 from bench.paper.gru import GRUClassifier, PathGRUClassifier
 from fastsde.estimators import NeuralSDEClassifier, drop
-from fastsde.estimators.panel import Panel
-from fastsde.estimators.training import hold_out
+from fastsde.estimators.common.panel import Panel
+from fastsde.estimators.common.training import hold_out
 
 RATES = (0.0, 0.3, 0.5, 0.7)
 STABLE = ("lsde", "lnsde", "gsde")

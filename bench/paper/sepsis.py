@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from bench.paper import protocol, runner
 from fastsde.estimators import NeuralSDEClassifier
-from fastsde.estimators.panel import Panel
+from fastsde.estimators.common.panel import Panel
 
 HOURS = 72
 NAMES = protocol.NAMES | {"ensemble": "The default ensemble"}

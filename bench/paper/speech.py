@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from bench.paper import protocol, runner
 from bench.paper.mfcc import RATE, mfcc
-from fastsde.estimators.panel import Panel
+from fastsde.estimators.common.panel import Panel
 
 WORDS = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go")
 FRAMES = 161

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fastsde.commands.arguments import READING, given
 from fastsde.estimators import drop
-from fastsde.estimators.training import hold_out
+from fastsde.estimators.common.training import hold_out
 from fastsde.readers import read
 from fastsde.readers.channels import levels_of
 from fastsde.readers.labels import folded

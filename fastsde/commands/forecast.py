@@ -11,7 +11,7 @@ from fastsde.commands import data, fitting
 from fastsde.commands.arguments import WINDOWED, given
 from fastsde.commands.outputs import check_places, natural, printable, rounded, write_table
 from fastsde.estimators import NeuralSDEForecaster
-from fastsde.estimators.readings import typical_gap
+from fastsde.estimators.common.readings import typical_gap
 from fastsde.readers.channels import levels_of
 from fastsde.readers.panel import Contents, find
 from fastsde.readers.text import listed

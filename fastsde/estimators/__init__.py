@@ -5,12 +5,12 @@ from importlib.util import find_spec
 if not all(map(find_spec, ("sktime", "sklearn", "pandas", "tqdm"))):
     raise ImportError("fastsde.estimators needs an extra: pip install 'fastsde[estimators]'")
 
-from fastsde.estimators.classifier import NeuralSDEClassifier
-from fastsde.estimators.forecaster import NeuralSDEForecaster
-from fastsde.estimators.imputer import NeuralSDEImputer
-from fastsde.estimators.missing import drop
-from fastsde.estimators.regressor import NeuralSDERegressor
-from fastsde.estimators.saving import load, save
+from fastsde.estimators.common.missing import drop
+from fastsde.estimators.forecasting.forecaster import NeuralSDEForecaster
+from fastsde.estimators.imputing.imputer import NeuralSDEImputer
+from fastsde.estimators.saving.archive import load, save
+from fastsde.estimators.supervised.classifier import NeuralSDEClassifier
+from fastsde.estimators.supervised.regressor import NeuralSDERegressor
 
 __all__ = [
     "NeuralSDEClassifier",

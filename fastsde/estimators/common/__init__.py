@@ -1,0 +1,1 @@
+"""What the estimators share: data containers, scales, layers and training."""

@@ -1,0 +1,1 @@
+"""Forecasting: how series go on, and how far that may be off."""

@@ -1,0 +1,1 @@
+"""Imputation: filling the gaps in series."""

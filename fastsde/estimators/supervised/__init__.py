@@ -1,0 +1,1 @@
+"""Classification and regression: one answer for each whole series."""

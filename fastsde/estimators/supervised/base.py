@@ -1,0 +1,266 @@
+"""What the classifier and the regressor share: one answer for each whole series."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsde.estimators.common import options
+from fastsde.estimators.common.encoding import Encoder
+from fastsde.estimators.common.panel import Panel
+from fastsde.estimators.common.randomness import as_seed
+from fastsde.estimators.common.screening import Bounds, warn_of_empty_series
+from fastsde.estimators.common.training import hold_out
+from fastsde.estimators.supervised.ensemble import MOST_POINTS, Ensemble
+from fastsde.estimators.supervised.final_state import FinalStateTraining, Part
+from fastsde.estimators.supervised.interface import PanelInterface
+
+# All other options belong to the paper's architecture alone.
+_SHARED_OPTIONS = ("architecture", "class_weight", "device", "intensity", "random_state", "verbose")
+
+
+class SupervisedSDE(PanelInterface, FinalStateTraining):
+    # What holds for a model that was saved or pickled without them.
+    architecture = "paper"
+    _bounds: Bounds | None = None
+
+    def __init__(
+        self,
+        model: str | None = None,
+        random_state: Any = None,
+        *,
+        architecture: str = "auto",
+        hidden_channels: int = 32,
+        num_layers: int = 1,
+        model_options: Mapping[str, Any] | None = None,
+        method: str | None = None,
+        horizon: float = 1.0,
+        max_steps: int = 100,
+        interpolation: str = "hermite",
+        intensity: bool = False,
+        dropout: float = 0.1,
+        learning_rate: float = 0.01,
+        last_layer_factor: float = 3.0,
+        batch_size: int = 32,
+        max_epochs: int = 200,
+        patience: int | str | None = "auto",
+        validation_fraction: float = 0.15,
+        n_paths: int = 8,
+        device: str | torch.device = "cpu",
+        verbose: bool = False,
+    ) -> None:
+        self.model = model
+        self.random_state = random_state
+        self.architecture = architecture
+        self.hidden_channels = hidden_channels
+        self.num_layers = num_layers
+        self.model_options = model_options
+        self.method = method
+        self.horizon = horizon
+        self.max_steps = max_steps
+        self.interpolation = interpolation
+        self.intensity = intensity
+        self.dropout = dropout
+        self.learning_rate = learning_rate
+        self.last_layer_factor = last_layer_factor
+        self.batch_size = batch_size
+        self.max_epochs = max_epochs
+        self.patience = patience
+        self.validation_fraction = validation_fraction
+        self.n_paths = n_paths
+        self.device = device
+        self.verbose = verbose
+        super().__init__()
+
+    def fit(self, X: Any, y: Any, *, validation: tuple[Any, Any] | None = None) -> Self:
+        """Trains on the panel X. `validation=(X, y)` is used instead of a held-out share."""
+        y = self._checked_y(X, y)
+        if validation is not None and (len(validation) != 2 or np.size(y) != len(y)):
+            raise ValueError("validation must be a pair (X, y), and y must have one column.")
+        # sktime's fit first clears every attribute that has no double underscore in its name.
+        self.__validation = validation
+        try:
+            return super().fit(X, y)
+        finally:
+            del self.__validation
+
+    def sample_paths(self, X: Any, n_paths: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Times (steps + 1,), and the latent z at them: (paths, series, steps + 1, hidden).
+
+        Times count from each series' first row, in seconds for dates. z is NaN past a series' end.
+        """
+        self._check_has_network()
+        n_paths = self.n_paths if n_paths is None else n_paths
+        options.check({"n_paths": n_paths, "device": self.device})
+        panel = self._screened(Panel.read(X))
+        if isinstance(self.network_, Ensemble):
+            z, ends = self.network_.to(self.device).sample_paths(
+                panel, n_paths, self.hidden_channels
+            )
+        else:
+            z, ends = self._network_paths(panel, n_paths)
+        z[:, torch.arange(z.shape[2]) > ends[:, None]] = torch.nan
+        return np.arange(z.shape[2]) * self._encoder.spacing, z.numpy()
+
+    def _check_has_network(self) -> None:
+        """sktime itself deals with these two kinds of y, and does not call `_fit`."""
+        self.check_is_fitted()
+        if self._is_vectorized:
+            raise ValueError("y had several columns, each with its own model. Fit one at a time.")
+        if not hasattr(self, "network_"):
+            raise ValueError("y had only one class, so no model was trained. Give two or more.")
+
+    def _chosen_architecture(self) -> str:
+        defaults = self.get_param_defaults()
+        changed = [
+            name
+            for name, value in self.get_params(deep=False).items()
+            if name not in _SHARED_OPTIONS and name in defaults and value != defaults[name]
+        ]
+        if changed and self.architecture == "ensemble":
+            raise ValueError(
+                f"{changed[0]} is an option of the paper's architecture, which the ensemble would "
+                "ignore. Leave it out, or pass architecture='paper'."
+            )
+        return "paper" if changed or self.architecture == "paper" else "ensemble"
+
+    def _fit(self, X: Panel, y: np.ndarray) -> Self:
+        # A batch of one has no spread to standardise by.
+        options.check(self.get_params(deep=False), batch_size=options.integer(2, 10**9))
+        self._seed = as_seed(self.random_state)
+        self.architecture_ = self._chosen_architecture()
+        training, validation = self._split(X, y)
+        self._fit_encoder(training[0])
+        self._bounds = Bounds.fit(training[0])
+        self.static_channels_ = [X.channel_name(place) for place in np.flatnonzero(X.is_static())]
+        warn_of_empty_series(X, "it teaches next to nothing")
+        training = self._bounds.clipped(training[0]), training[1]
+        if validation:
+            validation = self._bounds.clipped(self._encoder.ordered(validation[0])), validation[1]
+        self._fit_targets(training[1])
+        if self.architecture_ == "paper":
+            self._train_network(training, validation)
+            self._calibrate_network(training, validation)
+            return self
+        self.network_, ridge, tuning = Ensemble.fit(
+            self._encoder,
+            (training[0], self._readout_targets(training[1])),
+            validation and (validation[0], self._readout_targets(validation[1])),
+            seed=self._seed,
+            device=self.device,
+            verbose=self.verbose,
+        )
+        self.history_ = ridge.history
+        self._calibrate_ensemble(ridge.held_out, training[1], tuning)
+        return self
+
+    def _fit_encoder(self, X: Panel) -> None:
+        encoder = Encoder.fit(
+            X,
+            max_steps=self.max_steps,
+            horizon=self.horizon,
+            interpolation=self.interpolation,
+            intensity=self.intensity,
+        )
+        if self.architecture_ == "ensemble":
+            encoder = encoder.at_full_resolution(X, MOST_POINTS)
+        self._encoder = encoder.deaf_to_flat_channels(X)
+        self._encoder.warn_if_squeezed(X)
+
+    def _split(self, X: Panel, y: np.ndarray) -> tuple[Part, Part | None]:
+        if self.__validation is not None:
+            held_X, held_y = self.__validation
+            held_X, held_y = Panel.read(held_X), np.asarray(self._checked_y(held_X, held_y))
+            if len(held_X) != len(held_y):
+                raise ValueError(
+                    f"validation has {len(held_X)} series but {len(held_y)} values of y."
+                )
+            return (X, y), (held_X, held_y)
+        stops_early = self.architecture_ == "paper" and self.patience is not None
+        share = self.validation_fraction if stops_early else 0
+        held = hold_out(self._strata(y), share, self._seed)
+        if not len(held):
+            return (X, y), None
+        kept = np.setdiff1d(np.arange(len(y)), held)
+        return (X.take(kept), y[kept]), (X.take(held), y[held])
+
+    def _screened(self, X: Panel) -> Panel:
+        """New data, in the channels' order of training."""
+        X = self._encoder.ordered(X)
+        self._encoder.places(X)
+        warn_of_empty_series(X, "its prediction is only a guess")
+        return self._bounds.clipped(X) if self._bounds else X
+
+    def _outputs(self, X: Panel) -> Tensor:
+        """(paths, series, outputs). The ensemble's paths are already joined, so it has one."""
+        options.check({"n_paths": self.n_paths, "device": self.device})
+        X = self._screened(X)
+        if isinstance(self.network_, Ensemble):
+            outputs = self.network_.to(self.device)(X)[None]
+        else:
+            outputs = self._network_outputs(X)
+        if lost := int((~outputs.isfinite().all(2).all(0)).sum()):
+            warnings.warn(
+                f"The solution blew up for {lost} of {len(X)} series, whose predictions mean "
+                "nothing. Check their lengths, or train with a lower horizon or model='lsde'.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return outputs
+
+    def _export(self) -> dict[str, Any]:
+        self._check_has_network()
+        if isinstance(self.network_, Ensemble):
+            network = {"ensemble": self.network_.export()}
+        else:
+            network = {"weights": dict(self.network_.state_dict())}
+        return {
+            "seed": self._seed,
+            "encoder": dataclasses.asdict(self._encoder),
+            "bounds": self._bounds and self._bounds._asdict(),
+            "static_channels": getattr(self, "static_channels_", []),
+            "history": self.history_,
+            **network,
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._seed, self.history_ = state["seed"], state["history"]
+        self._encoder = Encoder(**state["encoder"])
+        self._bounds = Bounds(**state["bounds"]) if state.get("bounds") else None
+        self.static_channels_ = state.get("static_channels", [])
+        self.architecture_ = "ensemble" if "ensemble" in state else "paper"
+        if self.architecture_ == "ensemble":
+            self.network_ = Ensemble.restore(self._encoder, state["ensemble"])
+        else:
+            self._build()
+            self.network_.load_state_dict(state["weights"])
+        self._y_metadata, self._y_inner_mtype = {"is_univariate": True}, "numpy1D"
+        self._is_fitted = True
+
+    def _strata(self, y: np.ndarray) -> np.ndarray:
+        """Groups that the held-out series are drawn from in proportion."""
+        raise NotImplementedError
+
+    def _fit_targets(self, y: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def _readout_targets(self, y: np.ndarray) -> Tensor:
+        """What the ensemble's readout predicts: (series, outputs)."""
+        raise NotImplementedError
+
+    def _calibrate_ensemble(self, held_out: Tensor, y: np.ndarray, rows: np.ndarray) -> None:
+        """`held_out` has the readout's answer for each of `rows`, had that row been left out."""
+        raise NotImplementedError
+
+    def _calibrate_network(self, training: Part, validation: Part | None) -> None:
+        """The classifier's network needs nothing more."""
+
+    @classmethod
+    def get_test_params(cls, parameter_set: str = "default") -> list[dict[str, Any]]:
+        """Small settings for sktime's check_estimator."""
+        small = {"hidden_channels": 4, "max_epochs": 1, "max_steps": 8, "n_paths": 2}
+        return [small, {**small, "model": "gsde", "interpolation": "causal", "intensity": True}]

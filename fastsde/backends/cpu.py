@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,16 +48,34 @@ class CpuBackend:
         lanes = _cpu.vector_bytes[name] // dtype.itemsize
         return cpu_tiles.choose(plan, batch, lanes, torch.get_num_threads(), name)
 
-    def forward(self, job: Job, states: list[Tensor], trajectory: Tensor) -> None:
-        _run(job, job.plan.forward, None, states, trajectory, {})
+    def forward(
+        self, job: Job, states: Sequence[Tensor], finals: list[Tensor], trajectory: Tensor
+    ) -> None:
+        for final, state in zip(finals, states, strict=True):
+            final.copy_(state)
+        trajectory[0] = states[0]
+        _run(job, job.plan.forward, None, finals, trajectory, {})
 
     def backward(
-        self, job: Job, states: list[Tensor], trajectory: Tensor, gradients: dict[int, Tensor]
+        self,
+        job: Job,
+        finals: Sequence[Tensor | None],
+        trajectory: Tensor | None,
+        earlier: list[Tensor],
+        gradients: dict[int, Tensor],
     ) -> None:
+        for state, final in zip(earlier, finals, strict=True):
+            state.zero_() if final is None else state.copy_(final)
+        for gradient in gradients.values():
+            gradient.zero_()
+        if trajectory is None:
+            outputs = len(job.schedule.output_weights) + 1
+            trajectory = torch.zeros_like(earlier[0]).expand(outputs, -1, -1)
         if job.memory.data_ptr() % _ALIGNMENT or not job.memory.is_contiguous():
             # A saved-tensor hook has moved it.
             job = job._replace(memory=job.memory.clone(memory_format=torch.contiguous_format))
-        _run(job, job.plan.replay, job.plan.backward, states, trajectory, gradients)
+        _run(job, job.plan.replay, job.plan.backward, earlier, trajectory, gradients)
+        earlier[0] += trajectory[0]
 
     def prepare_jump(self, device: torch.device) -> None:
         pass

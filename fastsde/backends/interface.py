@@ -111,13 +111,24 @@ class Backend(Protocol):
     def prepare(self, plan: Plan, batch: int, dtype: torch.dtype, device: torch.device) -> Layout:
         """Raises KernelUnavailableError unless every loop of the plan can run."""
 
-    def forward(self, job: Job, states: list[Tensor], trajectory: Tensor) -> None:
-        """Advances the contiguous `states` in place, and fills trajectory[1:] and job.memory."""
+    def forward(
+        self, job: Job, states: Sequence[Tensor], finals: list[Tensor], trajectory: Tensor
+    ) -> None:
+        """Only reads `states`. Fills the contiguous `finals`, `trajectory` and job.memory."""
 
     def backward(
-        self, job: Job, states: list[Tensor], trajectory: Tensor, gradients: dict[int, Tensor]
+        self,
+        job: Job,
+        finals: Sequence[Tensor | None],
+        trajectory: Tensor | None,
+        earlier: list[Tensor],
+        gradients: dict[int, Tensor],
     ) -> None:
-        """The same for cotangents, reading trajectory[1:]. Adds to the arrays' `gradients`."""
+        """From the cotangents of forward's results, where None is zero, to those of its inputs.
+
+        It overwrites `earlier` and `gradients`, which are contiguous and hold anything. The keys
+        of `gradients` are the wanted arrays that are in plan.reached.
+        """
 
     def prepare_jump(self, device: torch.device) -> None:
         """Raises KernelUnavailableError unless `jump` can run."""

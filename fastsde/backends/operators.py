@@ -182,18 +182,14 @@ def _allocate(
         segments = (schedule.steps + segment - 1) // segment
         memory = y0.new_empty(shape(segments, y0.shape[0], plan.forward.state_widths))
     trajectory = y0.new_empty(schedule.output_weights.shape[0] + 1, *y0.shape)
-    return [trajectory, memory, *map(_contiguous_copy, states)]
+    return [trajectory, memory, *(state.new_empty(state.shape) for state in states)]
 
 
 def _allocate_gradients(
     request: Request, plan: Plan, states: Sequence[Tensor], arrays: Sequence[Tensor], *rest: Any
 ) -> list[Tensor]:
-    zeros = [arrays[array].new_zeros(arrays[array].shape) for array in request.wanted or ()]
-    return [*map(_contiguous_copy, states), *zeros]
-
-
-def _contiguous_copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+    wanted = [arrays[array] for array in request.wanted or ()]
+    return [tensor.new_empty(tensor.shape) for tensor in (*states, *wanted)]
 
 
 def _job(
@@ -219,10 +215,10 @@ def _forward(
 ) -> list[Tensor]:
     results = _allocate(request, plan, states, arrays, schedule, segment, tape_memory.empty_like)
     trajectory, memory, *finals = results
-    trajectory[0] = states[0]
     if trajectory.numel():
         backend = registry.load(request.backend, trajectory.device)
-        backend.forward(_job(request, plan, arrays, schedule, segment, memory), finals, trajectory)
+        job = _job(request, plan, arrays, schedule, segment, memory)
+        backend.forward(job, list(map(with_unit_stride, states)), finals, trajectory)
     return results
 
 
@@ -238,13 +234,15 @@ def _backward(
 ) -> list[Tensor]:
     trajectory = with_unit_stride(trajectory)
     results = _allocate_gradients(request, plan, states, arrays)
+    gradients = dict(zip(request.wanted or (), results[len(states) :], strict=True))
+    for array in list(gradients):
+        if array not in plan.reached or not trajectory.numel():
+            gradients.pop(array).zero_()
     if trajectory.numel():
-        gradients = dict(zip(request.wanted or (), results[len(states) :], strict=True))
         job = _job(request, plan, arrays, schedule, segment, memory)
         registry.load(request.backend, trajectory.device).backward(
-            job, results[: len(states)], trajectory, gradients
+            job, list(map(with_unit_stride, states)), trajectory, results[: len(states)], gradients
         )
-        results[0].add_(trajectory[0])
     return results
 
 

@@ -5,6 +5,7 @@ tape, and PyTorch reduces a whole segment of them at once: no atomics, and no ac
 """
 
 import abc
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -70,7 +71,12 @@ class SegmentedBackend(abc.ABC):
         """The programs that `launch` will be given for this plan."""
         return [_defer_sums(program).program for program in plan.programs]
 
-    def forward(self, job: Job, states: list[Tensor], trajectory: Tensor) -> None:
+    def forward(
+        self, job: Job, states: Sequence[Tensor], finals: list[Tensor], trajectory: Tensor
+    ) -> None:
+        for final, state in zip(finals, states, strict=True):
+            final.copy_(state)
+        trajectory[0] = states[0]
         plan = job.plan
         launch = Launch(
             plan.forward,
@@ -80,7 +86,7 @@ class SegmentedBackend(abc.ABC):
             0,
             job.schedule.steps,
             False,
-            states,
+            finals,
             trajectory,
         )
         if plan.keeps_tape:
@@ -90,9 +96,21 @@ class SegmentedBackend(abc.ABC):
         self.launch(launch)
 
     def backward(
-        self, job: Job, states: list[Tensor], trajectory: Tensor, gradients: dict[int, Tensor]
+        self,
+        job: Job,
+        finals: Sequence[Tensor | None],
+        trajectory: Tensor | None,
+        earlier: list[Tensor],
+        gradients: dict[int, Tensor],
     ) -> None:
-        plan, batch = job.plan, len(states[0])
+        for state, final in zip(earlier, finals, strict=True):
+            state.zero_() if final is None else state.copy_(final)
+        for gradient in gradients.values():
+            gradient.zero_()
+        if trajectory is None:
+            outputs = len(job.schedule.output_weights) + 1
+            trajectory = torch.zeros_like(earlier[0]).expand(outputs, -1, -1)
+        plan, batch = job.plan, len(earlier[0])
         assert plan.backward is not None
         deferred = _defer_sums(plan.backward)
         cotangents = job.memory.new_empty(job.segment, batch, deferred.width)
@@ -111,7 +129,7 @@ class SegmentedBackend(abc.ABC):
                 start,
                 stop,
                 True,
-                states,
+                earlier,
                 trajectory,
             )
             if plan.replay:
@@ -131,6 +149,7 @@ class SegmentedBackend(abc.ABC):
                     for place in places
                 ]
                 _add_gradient(node, values, slice(start, stop), job.arrays, gradients)
+        earlier[0] += trajectory[0]
 
 
 @cached(lambda deferred, program: program.size)

@@ -1,1 +1,1 @@
-"""Triton kernels, generated from step programs. Installed as `fastsde.kernels`."""
+"""Code generators for GPUs, installed as `fastsde.kernels`. They know programs, and no backend."""

@@ -60,7 +60,7 @@ def test_a_fault_in_recomputed_segments_is_named(monkeypatch):
 def test_tf32_may_round_but_not_truncate(monkeypatch, truncates):
     pytest.importorskip("triton")
     from fastsde.backends import triton
-    from fastsde.kernels import products
+    from fastsde.kernels.triton import products
 
     def truncated(x, precision):
         return (x.to(products.tl.int32, bitcast=True) & -0x2000).to(x.dtype, bitcast=True)

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from fastsde.errors import KernelUnavailableError
 from fastsde.jump import JumpDiffusion
-from fastsde.kernels import jump
+from fastsde.kernels.triton import jump
 from tests.test_triton_launch import STREAM, on_mock_gpu, pytestmark  # noqa: F401
 
 

@@ -13,9 +13,9 @@ pytest.importorskip("triton")
 import fastsde
 from fastsde.backends import triton as backend
 from fastsde.errors import KernelUnavailableError
-from fastsde.kernels import regroup
-from fastsde.kernels.generator import Precision
-from fastsde.kernels.pointwise import EXPRESSIONS
+from fastsde.kernels.triton import regroup
+from fastsde.kernels.triton.generator import Precision
+from fastsde.kernels.triton.pointwise import EXPRESSIONS
 from fastsde.program import operations, philox
 from fastsde.program.symbols import linear
 from tests import triton_worker as worker

@@ -10,8 +10,8 @@ pytest.importorskip("triton")
 
 from bench.workloads import WORKLOADS
 from fastsde.errors import KernelUnavailableError
-from fastsde.kernels.build import A100, Architecture
-from fastsde.kernels.generator import Precision
+from fastsde.kernels.triton.build import A100, Architecture
+from fastsde.kernels.triton.generator import Precision
 from fastsde.program.operations import POINTWISE, STRUCTURAL
 from tests import triton_worker as worker
 from tests.triton_worker import H100

@@ -20,7 +20,7 @@ from triton.backends.nvidia import driver as nvidia
 from fastsde import GSDE
 from fastsde.backends import triton as backend
 from fastsde.errors import KernelUnavailableError
-from fastsde.kernels import build
+from fastsde.kernels.triton import build
 from tests import triton_worker as worker
 from tests.support import force_replay, model_with_path
 

@@ -3,8 +3,8 @@
 import os
 
 from bench.workloads import WORKLOADS
-from fastsde.kernels.build import A100
-from fastsde.kernels.generator import Precision
+from fastsde.kernels.triton.build import A100
+from fastsde.kernels.triton.generator import Precision
 from tests.triton_worker import H100, compile_workload
 
 if __name__ == "__main__":

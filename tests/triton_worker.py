@@ -16,8 +16,8 @@ import fastsde
 from bench.workloads import WORKLOADS
 from fastsde.backends import first_use, operators, trials
 from fastsde.backends.segments import SegmentedBackend
-from fastsde.kernels import build
-from fastsde.kernels.generator import Precision
+from fastsde.kernels.triton import build
+from fastsde.kernels.triton.generator import Precision
 from fastsde.program.operations import POINTWISE
 from fastsde.program.plan import make_plan
 from fastsde.program.symbols import linear

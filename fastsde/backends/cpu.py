@@ -14,10 +14,11 @@ from torch import Tensor
 import fastsde._cpu as _cpu
 from fastsde.backends import cpu_tiles
 from fastsde.backends.encoding import encode
-from fastsde.backends.interface import Job, JumpStep, Layout
+from fastsde.backends.interface import Job, Layout
 from fastsde.cache import cached
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
+from fastsde.program.jump_step import JumpStep
 from fastsde.program.plan import Plan, padded_width
 from fastsde.torch_internals import EXTENSION_FILE
 

@@ -11,11 +11,12 @@ import torch
 
 from fastsde.backends.cuda_blocks import Block, Card, choose_block, rows_to_fill
 from fastsde.backends.cuda_lowering import ARRAY, PACK_BYTES, Slot, round_up
-from fastsde.backends.interface import JumpStep, Layout, step_and_row_strides
+from fastsde.backends.interface import Layout, step_and_row_strides
 from fastsde.backends.segments import Launch, SegmentedBackend
 from fastsde.cache import cached
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
+from fastsde.program.jump_step import JumpStep
 from fastsde.program.plan import Plan
 
 

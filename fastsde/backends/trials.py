@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fastsde.backends import operators, reference, registry
-from fastsde.backends.interface import JUMP_STREAM, JumpCoefficients, JumpStep, Schedule
+from fastsde.backends.interface import Schedule
 from fastsde.precision import allows_tf32
 from fastsde.program import philox
 from fastsde.program.graph import Program
+from fastsde.program.jump_step import JUMP_STREAM, JumpCoefficients, JumpStep
 from fastsde.program.plan import make_plan
 from fastsde.program.symbols import BROWNIAN_STREAM, Tracer, linear
 

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 import triton
 
-from fastsde.backends.interface import JumpStep, Layout, step_and_row_strides
+from fastsde.backends.interface import Layout, step_and_row_strides
 from fastsde.backends.segments import Launch, SegmentedBackend
 from fastsde.errors import KernelUnavailableError
-from fastsde.kernels import build, jump
-from fastsde.kernels.generator import Precision, Source
+from fastsde.kernels.triton import build, jump
+from fastsde.kernels.triton.generator import Precision, Source
 from fastsde.precision import allows_tf32
 from fastsde.program.graph import Program
+from fastsde.program.jump_step import JumpStep
 from fastsde.program.plan import Plan, make_plan
 
 

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fastsde.backends.interface import JUMP_STREAM
+from fastsde.program.jump_step import JUMP_STREAM
 from fastsde.program.symbols import BROWNIAN_STREAM
 from fastsde.schemes import euler
 from fastsde.schemes.base import Field, Rows, Step

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from fastsde.backends import registry
-from fastsde.backends.interface import JumpCoefficients, JumpStep
 from fastsde.backends.recycling import Recycler
 from fastsde.jump.step import JumpSettings, advance
 from fastsde.program import philox
+from fastsde.program.jump_step import JumpCoefficients, JumpStep
 
 _COMMON = "Tensor seed, str backend, int channels, int step, bool per_sample, float[] coefficients"
 _library = torch.library.Library("fastsde", "FRAGMENT")

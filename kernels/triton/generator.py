@@ -17,10 +17,10 @@ from .tiling import Tiling, Weight, padded, streamed_inputs, weight_of
 _IMPORTS = """\
 import triton.language as tl
 
-from fastsde.kernels.noise import normal, uniform
-from fastsde.kernels.pointwise import divide, exp, expm1, log1p, power, sigmoid, sqrt, tanh
-from fastsde.kernels.products import load_weight, product, streamed_product
-from fastsde.kernels.regroup import pick, row_sum, sum_at_once, sum_in_turn, sum_neighbours
+from fastsde.kernels.triton.noise import normal, uniform
+from fastsde.kernels.triton.pointwise import divide, exp, expm1, log1p, power, sigmoid, sqrt, tanh
+from fastsde.kernels.triton.products import load_weight, product, streamed_product
+from fastsde.kernels.triton.regroup import pick, row_sum, sum_at_once, sum_in_turn, sum_neighbours
 """
 _READS = ("load", "lookup", "restore")
 # Registers of each thread that may wait for memory from the top of a step.

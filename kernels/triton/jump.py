@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from fastsde.backends.interface import JUMP_STREAM, JumpCoefficients, JumpStep
+from fastsde.program.jump_step import JUMP_STREAM, JumpCoefficients, JumpStep
 from fastsde.program.symbols import BROWNIAN_STREAM
 
 from . import build, noise

@@ -120,7 +120,7 @@ def _define(source: Source) -> Callable[..., None]:
     """Triton reads a function's text through `inspect`, which finds it in `linecache`."""
     filename = f"<fastsde kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source.text), None, source.text.splitlines(True), filename)
-    namespace: dict[str, Any] = {"__name__": "fastsde.kernels.generated"}
+    namespace: dict[str, Any] = {"__name__": "fastsde.kernels.triton.generated"}
     exec(compile(source.text, filename, "exec"), namespace)
     function: Callable[..., None] = namespace[source.name]
     return function

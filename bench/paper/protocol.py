@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import log_loss
+from sklearn.metrics import accuracy_score, log_loss
 
 from bench.paper.gru import GRUClassifier, PathGRUClassifier
 from fastsde.estimators import NeuralSDEClassifier, drop
 from fastsde.estimators.common.panel import Panel
-from fastsde.estimators.common.training import hold_out
 
 RATES = (0.0, 0.3, 0.5, 0.7)
 STABLE = ("lsde", "lnsde", "gsde")
@@ -35,10 +34,20 @@ def make_classifier(model: str, seed: int, **settings: Any) -> NeuralSDEClassifi
 def split(y: np.ndarray, seed: int) -> list[np.ndarray]:
     """Sorted positions of the training, validation and test series: 70/15/15 of each class."""
     classes = np.unique(y, return_inverse=True)[1]
-    test = hold_out(classes, 0.15, seed)
+    test = _hold_out(classes, 0.15, seed)
     rest = np.setdiff1d(np.arange(len(y)), test)
-    validation = rest[hold_out(classes[rest], 0.15 / 0.85, seed)]
+    validation = rest[_hold_out(classes[rest], 0.15 / 0.85, seed)]
     return [np.setdiff1d(rest, validation), validation, test]
+
+
+def _hold_out(strata: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """Sorted positions of about `share` of each stratum. The published tables rest on these."""
+    order = np.random.default_rng(seed).permutation(len(strata))
+    order = order[np.argsort(strata[order], kind="stable")]
+    is_spare = np.r_[False, strata[order][1:] == strata[order][:-1]]
+    spare = order[is_spare]
+    count = min(round(share * len(strata)), len(spare))
+    return np.sort(spare[((np.arange(count) + 0.5) * len(spare) / max(count, 1)).astype(int)])
 
 
 def parts(X: Any, y: np.ndarray, rate: float, seed: int) -> list[Part]:
@@ -58,7 +67,7 @@ def evaluate(
     X, y = test
     probabilities = classifier.predict_proba(X)
     return {
-        "accuracy": float(np.mean(classifier.classes_[probabilities.argmax(1)] == y)),
+        "accuracy": float(accuracy_score(y, classifier.classes_[probabilities.argmax(1)])),
         "loss": float(log_loss(y, probabilities, labels=classifier.classes_)),
         "epochs": len(classifier.history_["train_loss"]),
     }

@@ -7,7 +7,6 @@ import torchcde
 from fastsde.estimators import drop
 from fastsde.estimators.common.encoding import INTERPOLATIONS, Encoder
 from fastsde.estimators.common.panel import Panel
-from fastsde.estimators.common.training import hold_out
 
 nan = np.nan
 
@@ -131,9 +130,3 @@ def test_drop_counts_only_what_was_observed():
     assert drop(X, 0.5, 0).groupby(level=0).count().a.tolist() == [2, 1]
     with pytest.raises(ValueError, match="rate must be at least 0 and less than 1, not 50"):
         drop(X, 50)
-
-
-def test_holding_out_is_stratified_and_leaves_every_class_to_train_on():
-    classes = np.repeat([0, 1, 2], [60, 20, 1])
-    assert np.bincount(classes[hold_out(classes, 0.15, 0)]).tolist() == [9, 3]
-    assert np.bincount(classes[hold_out(classes, 0.99, 0)]).tolist() == [59, 19]

@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, cross_val_score
 
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor, drop, load
-from fastsde.estimators.supervised import members, ridge
+from fastsde.estimators.supervised import members, readout
 from fastsde.estimators.supervised.filling import Filler
 
 
@@ -81,12 +81,16 @@ def test_it_has_the_attributes_of_the_papers_architecture(fitted):
     assert (losses.train_loss < losses.validation_loss).all()
 
 
-def test_an_option_of_the_papers_architecture_selects_it():
+@pytest.mark.parametrize("kind", [NeuralSDEClassifier, NeuralSDERegressor])
+def test_only_a_model_or_the_architecture_selects_the_papers(kind):
     cube = np.eye(2)
-    assert NeuralSDEClassifier(max_epochs=1).fit(cube, [0, 1]).architecture_ == "paper"
-    assert NeuralSDEClassifier("lnsde")._chosen_architecture() == "paper"
-    with pytest.raises(ValueError, match="max_epochs is an option of the paper's"):
-        NeuralSDEClassifier(architecture="ensemble", max_epochs=1).fit(cube, [0, 1])
+    for choice in ({"model": "lnsde"}, {"architecture": "paper"}):
+        assert kind(max_epochs=1, **choice).fit(cube, [0, 1]).architecture_ == "paper"
+    for name, value in {"hidden_channels": 64, "n_paths": 16, "patience": None}.items():
+        with pytest.raises(ValueError, match=f'{name} is .* model= or architecture="paper"'):
+            kind(**{name: value}).fit(cube, [0, 1])
+    with pytest.raises(ValueError, match="model is an option of the paper's"):
+        kind("lsde", architecture="ensemble").fit(cube, [0, 1])
 
 
 @pytest.mark.filterwarnings("ignore:Series .* no reading")
@@ -170,14 +174,14 @@ def test_scikit_learns_tuners_take_it():
 
 @pytest.mark.parametrize("streamed", [0, 10])
 def test_the_readout_is_ridge_regression_with_exact_held_out_errors(streamed, monkeypatch):
-    monkeypatch.setattr(ridge, "_PENALTIES", torch.tensor([0.5], dtype=torch.float64))
-    monkeypatch.setattr(ridge, "_CONSTANT", 1e4)
+    monkeypatch.setattr(readout, "_PENALTIES", [0.5])
+    monkeypatch.setattr(readout, "_CONSTANT", 1e4)
     rng = np.random.default_rng(0)
     x, y = (torch.tensor(rng.normal(size=(30, width))) for width in (50, 2))
     count, groups = 30 - streamed, np.zeros(50, int)
     others = [(x[count:], y[count:])] if streamed else None
-    fit = ridge.fit_ridge((x[:count], y[:count]), others, None, groups, np.ones(1))
-    scaled = x * ridge._scales(x[:count] - fit.centre, groups)
+    fit = readout.fit_readout((x[:count], y[:count]), others, None, groups, np.ones(1))
+    scaled = x * readout._scales(x[:count] - fit.centre, groups)
     expected = Ridge(0.5).fit(scaled, y).predict(scaled)
     np.testing.assert_allclose((x - fit.centre) @ fit.weight + fit.bias, expected, atol=1e-4)
     left_out = Ridge(0.5).fit(scaled[1:], y[1:]).predict(scaled[:1])
@@ -187,7 +191,7 @@ def test_the_readout_is_ridge_regression_with_exact_held_out_errors(streamed, mo
 def test_the_readout_learns_which_group_matters():
     x = torch.tensor(np.random.default_rng(0).normal(size=(100, 1005)))
     y, groups = x[:, :5].sum(1, keepdim=True), np.r_[[0] * 5, [1] * 1000]
-    fit = ridge.fit_ridge((x, y), None, None, groups, np.array([0.01, 1]))
+    fit = readout.fit_readout((x, y), None, None, groups, np.array([0.01, 1]))
     assert (fit.held_out - y).square().mean() < 0.1 * y.var()
 
 

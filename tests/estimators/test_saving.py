@@ -19,6 +19,7 @@ from fastsde.files import replacing
 
 SAVED = Path(__file__).parents[1] / "saved"
 TINY = {"hidden_channels": 4, "max_epochs": 1, "n_paths": 2, "random_state": 0}
+TINY |= {"architecture": "paper"}
 X = pd.DataFrame(
     {"pulse": [60, np.nan, 75, 90, 85, np.nan, 70], "°C": [36.5, 37, np.nan, 39, np.nan, 38, 37]},
     pd.MultiIndex.from_arrays(

@@ -26,7 +26,7 @@ def with_cell(value):
 @pytest.fixture(scope="module")
 def regressor(tmp_path_factory):
     path = tmp_path_factory.mktemp("screening") / "model.npz"
-    NeuralSDERegressor(**TINY, patience=None).fit(X, [0, 1, 2, 3]).save(path)
+    NeuralSDERegressor("lnsde", **TINY, patience=None).fit(X, [0, 1, 2, 3]).save(path)
     return load(path)
 
 

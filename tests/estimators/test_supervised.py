@@ -13,6 +13,7 @@ from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor, load
 from fastsde.estimators.common.randomness import SharedBrownian
 
 TINY = {"hidden_channels": 4, "max_epochs": 2, "max_steps": 6, "n_paths": 2, "random_state": 0}
+TINY |= {"architecture": "paper"}
 
 
 def ramps(count, seed):
@@ -263,3 +264,13 @@ def test_the_networks_intervals_come_from_held_out_errors():
         regressor.predict_interval(NEW_X, 90)
     with pytest.warns(UserWarning, match="too narrow"):
         regressor.set_params(patience=None).fit(X, SLOPES).predict_interval(NEW_X)
+
+
+@pytest.mark.parametrize(("share", "kept"), [(0.15, [51, 17, 1]), (0.99, [1, 1, 1])])
+def test_holding_out_is_stratified_and_leaves_every_class_to_train_on(share, kept, monkeypatch):
+    classes, seen = np.repeat([0, 1, 2], [60, 20, 1]), []
+    monkeypatch.setattr(
+        NeuralSDEClassifier, "_train_network", lambda _, part, __: seen.extend(part)
+    )
+    NeuralSDEClassifier("lnsde", 0, validation_fraction=share).fit(np.zeros((81, 2)), classes)
+    assert np.bincount(seen[1]).tolist() == kept

@@ -20,6 +20,11 @@ class SDEEstimator(BaseEstimator):
         "property:randomness": "derandomized",
     }
 
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """`arguments` are a constructor's locals(). sktime wants each option as an attribute."""
+        vars(self).update({k: v for k, v in arguments.items() if k not in ("self", "__class__")})
+        super().__init__()
+
     def save(self, path: Any = None, serialization_format: str = "pickle") -> Any:
         """`fastsde.estimators.save` for a path that ends in .npz. Otherwise, sktime's pickle."""
         if isinstance(path, str | Path) and Path(path).suffix.casefold() == ".npz":

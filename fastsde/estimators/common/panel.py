@@ -58,7 +58,7 @@ class Panel:
         return Panel(series, elapsed.astype(float), values, channels, clock, frame.index[order])
 
     def take(self, chosen: np.ndarray) -> "Panel":
-        """The series at these positions, which must increase."""
+        """The series at these positions."""
         series, rows = ranges(*(self.series.searchsorted(chosen, end) for end in ("left", "right")))
         return dataclasses.replace(
             self,

@@ -63,25 +63,7 @@ class WindowedSDE(SDEEstimator):
         device: str | torch.device = "cpu",
         verbose: bool = False,
     ) -> None:
-        self.model = model
-        self.random_state = random_state
-        self.window_length = window_length
-        self.hidden_channels = hidden_channels
-        self.num_layers = num_layers
-        self.model_options = model_options
-        self.method = method
-        self.horizon = horizon
-        self.dropout = dropout
-        self.learning_rate = learning_rate
-        self.last_layer_factor = last_layer_factor
-        self.batch_size = batch_size
-        self.max_epochs = max_epochs
-        self.patience = patience
-        self.validation_fraction = validation_fraction
-        self.n_paths = n_paths
-        self.device = device
-        self.verbose = verbose
-        super().__init__()
+        super().__init__(locals())
 
     def _check_options(self) -> None:
         options.check(self.get_params(deep=False), window_length=options.integer(2, MAX_WINDOW))

@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy import special
+from sklearn.model_selection import KFold
 
+from fastsde.estimators.common.ridge import Ridge
 from fastsde.estimators.forecasting.windows import ScoredWindows
 
 _MOST_WINDOWS, _LEAST_WINDOWS, _NUMBERS = 4096, 64, 2**21
@@ -47,7 +50,7 @@ class Autoregression(NamedTuple):
         if is_alone or len(origins) < _COUPLED_WINDOWS or inputs.shape[1] > _COUPLED_INPUTS:
             return Autoregression(own, None, usual_spread)
         rest = (changes - own @ np.diff(past, axis=1)).reshape(len(origins), -1)
-        coupling, error = ridge(inputs, rest, origins, steps)
+        coupling, error = tuned_ridge(inputs, rest, origins, steps)
         helps = error < _CLEAR_GAIN * np.square(rest).mean()
         return Autoregression(own, coupling if helps else None, usual_spread)
 
@@ -62,45 +65,42 @@ class Autoregression(NamedTuple):
 
 def _own_weights(changes: np.ndarray, y: np.ndarray, rows: np.ndarray, steps: int) -> np.ndarray:
     """A blend of two fits, which fall back on the last value and on the window's mean."""
-    wandering, first = ridge(changes, y, rows, steps)
+    wandering, first = tuned_ridge(changes, y, rows, steps)
     # From changes to each value's distance from the window's mean.
     to_deviations = np.triu(np.ones((changes.shape[1], changes.shape[1] + 1)), 1)
     to_deviations -= to_deviations.mean(1, keepdims=True)
     to_mean = -to_deviations[:, -1:] * (np.arange(steps + 1) > 0)
-    weights, second = ridge(changes @ to_deviations, y - changes @ to_mean, rows, steps)
+    weights, second = tuned_ridge(changes @ to_deviations, y - changes @ to_mean, rows, steps)
     # The better one takes over once it is ahead by some tenth.
     share = special.expit(_DECISIVENESS * np.log((first + 1e-12) / (second + 1e-12)))
     return ((1 - share) * wandering + share * (to_mean + to_deviations @ weights)).T
 
 
-def ridge(x: np.ndarray, y: np.ndarray, rows: np.ndarray, reach: int) -> tuple[np.ndarray, float]:
+def tuned_ridge(
+    x: np.ndarray, y: np.ndarray, rows: np.ndarray, reach: int
+) -> tuple[np.ndarray, float]:
     """Weights without an intercept, and their mean squared error in cross-validation.
 
     Examples less than `reach` of the sorted `rows` apart share targets. So each fold is one
     stretch, and those beside it are left out.
     """
-    errors = np.zeros(len(_PENALTIES))
-    count = 0
-    for held in np.array_split(np.arange(len(x)), min(_FOLDS, len(x))):
+    errors, count = np.zeros(len(_PENALTIES)), 0
+    for _, held in KFold(min(_FOLDS, len(x))).split(x) if len(x) > 1 else ():
         kept = (rows <= rows[held[0]] - reach) | (rows >= rows[held[-1]] + reach)
         if kept.any():
-            directions, gains, projected = _decomposed(x[kept], y[kept])
-            along = x[held] @ directions
-            errors += [np.square((along * gain) @ projected - y[held]).sum() for gain in gains]
+            fits = _weights(x[kept], y[kept], _PENALTIES)
+            errors += [np.square(x[held] @ weights - y[held]).sum() for weights in fits]
             count += y[held].size
-    directions, gains, projected = _decomposed(x, y)
     # With no fold to judge by, a middling penalty.
     best = errors.argmin() if errors.any() else len(errors) // 2
-    return (directions * gains[best]) @ projected, errors[best] / count if count else float(
-        np.square(y).mean()
-    )
+    error = errors[best] / count if count else float(np.square(y).mean())
+    return _weights(x, y, _PENALTIES[[best]])[0], error
 
 
-def _decomposed(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The weights for penalty k are (directions * gains[k]) @ projected."""
-    left, sizes, right = np.linalg.svd(x, full_matrices=False)
-    penalties = _PENALTIES[:, None] * np.square(x).sum() / x.shape[1] + 1e-20
-    return right.T, sizes / (sizes**2 + penalties), left.T @ y
+def _weights(x: np.ndarray, y: np.ndarray, penalties: np.ndarray) -> list[np.ndarray]:
+    gram, products = torch.from_numpy(x.T @ x), torch.from_numpy(x.T @ y)
+    size = float(gram.diagonal().mean())
+    return [Ridge.of(gram, share * size + 1e-20).solve(products).numpy() for share in penalties]
 
 
 def _joint_inputs(

@@ -9,7 +9,7 @@ from fastsde.estimators.common import frames
 from fastsde.estimators.common.encoding import Encoder
 from fastsde.estimators.common.readings import Readings
 from fastsde.estimators.common.screening import Bounds
-from fastsde.estimators.forecasting.autoregression import ridge
+from fastsde.estimators.forecasting.autoregression import tuned_ridge
 
 
 class Exogenous(NamedTuple):
@@ -33,7 +33,8 @@ class Exogenous(NamedTuple):
                     np.diff(part[rows], axis=0)[is_pair]
                     for part in (drivers, y.values[:, [channel]])
                 )
-                exogenous.effects[:, [channel]] = ridge(inputs, outputs, rows[1:][is_pair], 1)[0]
+                weights = tuned_ridge(inputs, outputs, rows[1:][is_pair], 1)[0]
+                exogenous.effects[:, [channel]] = weights
         return exogenous
 
     def screen(self, X: pd.DataFrame) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from sklearn.utils import resample
 from torch import Tensor
 
 from fastsde.estimators.common import options
@@ -14,13 +15,12 @@ from fastsde.estimators.common.encoding import Encoder
 from fastsde.estimators.common.panel import Panel
 from fastsde.estimators.common.randomness import as_seed
 from fastsde.estimators.common.screening import Bounds, warn_of_empty_series
-from fastsde.estimators.common.training import hold_out
 from fastsde.estimators.supervised.ensemble import MOST_POINTS, Ensemble
 from fastsde.estimators.supervised.final_state import FinalStateTraining, Part
 from fastsde.estimators.supervised.interface import PanelInterface
 
 # All other options belong to the paper's architecture alone.
-_SHARED_OPTIONS = ("architecture", "class_weight", "device", "intensity", "random_state", "verbose")
+_SHARED_OPTIONS = ("architecture", "device", "intensity", "random_state", "verbose")
 
 
 class SupervisedSDE(PanelInterface, FinalStateTraining):
@@ -53,28 +53,7 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
         device: str | torch.device = "cpu",
         verbose: bool = False,
     ) -> None:
-        self.model = model
-        self.random_state = random_state
-        self.architecture = architecture
-        self.hidden_channels = hidden_channels
-        self.num_layers = num_layers
-        self.model_options = model_options
-        self.method = method
-        self.horizon = horizon
-        self.max_steps = max_steps
-        self.interpolation = interpolation
-        self.intensity = intensity
-        self.dropout = dropout
-        self.learning_rate = learning_rate
-        self.last_layer_factor = last_layer_factor
-        self.batch_size = batch_size
-        self.max_epochs = max_epochs
-        self.patience = patience
-        self.validation_fraction = validation_fraction
-        self.n_paths = n_paths
-        self.device = device
-        self.verbose = verbose
-        super().__init__()
+        super().__init__(locals())
 
     def fit(self, X: Any, y: Any, *, validation: tuple[Any, Any] | None = None) -> Self:
         """Trains on the panel X. `validation=(X, y)` is used instead of a held-out share."""
@@ -115,18 +94,13 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
             raise ValueError("y had only one class, so no model was trained. Give two or more.")
 
     def _chosen_architecture(self) -> str:
-        defaults = self.get_param_defaults()
-        changed = [
-            name
-            for name, value in self.get_params(deep=False).items()
-            if name not in _SHARED_OPTIONS and name in defaults and value != defaults[name]
-        ]
-        if changed and self.architecture == "ensemble":
-            raise ValueError(
-                f"{changed[0]} is an option of the paper's architecture, which the ensemble would "
-                "ignore. Leave it out, or pass architecture='paper'."
-            )
-        return "paper" if changed or self.architecture == "paper" else "ensemble"
+        if self.architecture == "paper" or (self.architecture == "auto" and self.model):
+            return "paper"
+        # A subclass may have options of its own.
+        for name, default in SupervisedSDE.get_param_defaults().items():
+            if name not in _SHARED_OPTIONS and getattr(self, name) != default:
+                raise options.PaperOptionError(name)
+        return "ensemble"
 
     def _fit(self, X: Panel, y: np.ndarray) -> Self:
         # A batch of one has no spread to standardise by.
@@ -146,7 +120,7 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
             self._train_network(training, validation)
             self._calibrate_network(training, validation)
             return self
-        self.network_, ridge, tuning = Ensemble.fit(
+        self.network_, readout, tuning = Ensemble.fit(
             self._encoder,
             (training[0], self._readout_targets(training[1])),
             validation and (validation[0], self._readout_targets(validation[1])),
@@ -154,8 +128,8 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
             device=self.device,
             verbose=self.verbose,
         )
-        self.history_ = ridge.history
-        self._calibrate_ensemble(ridge.held_out, training[1], tuning)
+        self.history_ = readout.history
+        self._calibrate_ensemble(readout.held_out, training[1], tuning)
         return self
 
     def _fit_encoder(self, X: Panel) -> None:
@@ -180,11 +154,15 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
                     f"validation has {len(held_X)} series but {len(held_y)} values of y."
                 )
             return (X, y), (held_X, held_y)
-        stops_early = self.architecture_ == "paper" and self.patience is not None
-        share = self.validation_fraction if stops_early else 0
-        held = hold_out(self._strata(y), share, self._seed)
-        if not len(held):
+        strata = self._strata(y)
+        # Every class keeps a series to train on.
+        order = np.random.default_rng(self._seed).permutation(len(y))
+        spare = np.delete(order, np.unique(strata[order], return_index=True)[1])
+        count = min(round(self.validation_fraction * len(y)), len(spare))
+        if self.architecture_ == "ensemble" or self.patience is None or not count:
             return (X, y), None
+        drawing = {"replace": False, "stratify": strata[spare], "random_state": self._seed}
+        held = np.sort(resample(spare, n_samples=count, **drawing))
         kept = np.setdiff1d(np.arange(len(y)), held)
         return (X.take(kept), y[kept]), (X.take(held), y[held])
 
@@ -262,5 +240,6 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
     @classmethod
     def get_test_params(cls, parameter_set: str = "default") -> list[dict[str, Any]]:
         """Small settings for sktime's check_estimator."""
-        small = {"hidden_channels": 4, "max_epochs": 1, "max_steps": 8, "n_paths": 2}
+        small = {"model": "lnsde", "hidden_channels": 4, "max_epochs": 1, "max_steps": 8}
+        small |= {"n_paths": 2}
         return [small, {**small, "model": "gsde", "interpolation": "causal", "intensity": True}]

@@ -22,8 +22,8 @@ class NeuralSDEClassifier(SupervisedSDE, BaseClassifier):
     """Classifies series that may have gaps, unequal lengths and uneven time stamps.
 
     Neural SDEs run along each series, and their final states are read out. By default they are
-    an ensemble with a linear readout. With architecture="paper", or with any option of that
-    architecture, one SDE is trained with a small network. docs/estimators.md lists the options.
+    an ensemble with a linear readout. With architecture="paper", or with a `model` named,
+    one SDE is trained with a small network. docs/estimators.md lists the options.
 
     Examples
     --------
@@ -36,9 +36,6 @@ class NeuralSDEClassifier(SupervisedSDE, BaseClassifier):
     """
 
     _tags: ClassVar[dict[str, Any]] = {"capability:predict_proba": True}
-
-    # For a model that was pickled without it.
-    class_weight = None
 
     # sktime reads the options from this signature, so it repeats the regressor's.
     def __init__(
@@ -67,30 +64,7 @@ class NeuralSDEClassifier(SupervisedSDE, BaseClassifier):
         device: str | torch.device = "cpu",
         verbose: bool = False,
     ) -> None:
-        self.class_weight = class_weight
-        super().__init__(
-            model,
-            random_state,
-            architecture=architecture,
-            hidden_channels=hidden_channels,
-            num_layers=num_layers,
-            model_options=model_options,
-            method=method,
-            horizon=horizon,
-            max_steps=max_steps,
-            interpolation=interpolation,
-            intensity=intensity,
-            dropout=dropout,
-            learning_rate=learning_rate,
-            last_layer_factor=last_layer_factor,
-            batch_size=batch_size,
-            max_epochs=max_epochs,
-            patience=patience,
-            validation_fraction=validation_fraction,
-            n_paths=n_paths,
-            device=device,
-            verbose=verbose,
-        )
+        super(SupervisedSDE, self).__init__(locals())
 
     def _predict_proba(self, X: Panel) -> np.ndarray:
         return self._outputs(X).softmax(-1).mean(0).numpy()

@@ -12,7 +12,7 @@ from fastsde.estimators.common.encoding import Encoder
 from fastsde.estimators.common.panel import Panel
 from fastsde.estimators.supervised.filling import Filler
 from fastsde.estimators.supervised.members import VIEWS, Member
-from fastsde.estimators.supervised.ridge import Ridge, fit_ridge
+from fastsde.estimators.supervised.readout import Readout, fit_readout
 
 MOST_POINTS = 4096
 _SCALES = 8
@@ -43,7 +43,7 @@ class Ensemble(nn.Module):
         seed: int,
         device: str | torch.device,
         verbose: bool,
-    ) -> tuple["Ensemble", Ridge, np.ndarray]:
+    ) -> tuple["Ensemble", Readout, np.ndarray]:
         """From series and their targets. Also the readout, and the series that tuned it."""
         panel, targets = training
         rng = np.random.default_rng(seed)
@@ -68,10 +68,10 @@ class Ensemble(nn.Module):
                 some = np.sort(rng.permutation(len(validation[0]))[:_TUNING_SERIES])
                 watched = ensemble.final_states(validation[0].take(some)), validation[1][some]
             rest = map(rows, others) if others else None
-            ridge = fit_ridge(rows(tuning), rest, watched, groups, priors)
+            readout = fit_readout(rows(tuning), rest, watched, groups, priors)
         for name in ("centre", "weight", "bias"):
-            ensemble.register_buffer(name, getattr(ridge, name))
-        return ensemble, ridge, np.sort(tuning)
+            ensemble.register_buffer(name, getattr(readout, name))
+        return ensemble, readout, np.sort(tuning)
 
     @torch.no_grad()
     def forward(self, panel: Panel) -> Tensor:

@@ -4,7 +4,9 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.model_selection import KFold
+from sklearn.model_selection import KFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import InputTags, Tags, TargetTags
 from sktime.base import BasePanelMixin
 
@@ -79,16 +81,6 @@ class PanelInterface(SDEEstimator, BasePanelMixin):
         return joined if method == "predict_proba" else joined.droplevel(1, axis=1)
 
     def _pooled(self, panel: Panel, y: np.ndarray, cv: Any, method: str) -> np.ndarray:
-        """Each series' prediction by a fit to the other folds, or -1 if no fold holds it out."""
-        classes = np.unique(y)
-        is_proba = method == "predict_proba"
-        pooled = np.zeros((len(y), len(classes))) if is_proba else np.zeros_like(y)
-        is_predicted = np.zeros(len(y), bool)
-        for fold in cv.split(y, y):
-            kept, held = map(np.unique, fold)
-            fitted = self.clone().fit(panel.take(kept), y[kept])
-            place = np.ix_(held, classes.searchsorted(fitted.classes_)) if is_proba else held
-            pooled[place], is_predicted[held] = getattr(fitted, method)(panel.take(held)), True
-        if not is_predicted.all():
-            pooled[~is_predicted] = -1
-        return pooled
+        """Each series' prediction by a fit to the other folds."""
+        pipeline = make_pipeline(FunctionTransformer(panel.take), self)
+        return cross_val_predict(pipeline, np.arange(len(y)), y, cv=cv, method=method)

@@ -7,20 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastsde.estimators.common.ridge import Ridge
 from fastsde.estimators.common.training import History
 
 _ROUNDS = 6
 # A group's weight moves halfway from its prior once it explains this many numbers.
 _PRIOR_COUNT = 3.0
 # Beside features whose squares sum to about 1 in each row.
-_PENALTIES = torch.logspace(-4, 3, 15, dtype=torch.float64)
+_PENALTIES = np.logspace(-4, 3, 15)
 # The square of the constant feature. It is large, so that the intercept is all but free.
 _CONSTANT = 100.0
 
 Rows = tuple[Tensor, Tensor]
 
 
-class Ridge(NamedTuple):
+class Readout(NamedTuple):
     """Predicts (features - centre) @ weight + bias."""
 
     centre: Tensor
@@ -31,13 +32,13 @@ class Ridge(NamedTuple):
     history: History
 
 
-def fit_ridge(
+def fit_readout(
     sample: Rows,
     others: Iterable[Rows] | None,
     validation: Rows | None,
     groups: np.ndarray,
     priors: np.ndarray,
-) -> Ridge:
+) -> Readout:
     """Rows are features and targets. `sample` decides the scales, group weights and penalty.
 
     `others` are further rows, which are never all in memory. Each feature has a place in `groups`,
@@ -57,7 +58,7 @@ def fit_ridge(
         rest = ((_with_constant((a - centre) * scale), b - offset) for a, b in others)
         weight, errors = _fit_to_all(x, y, rest, penalty)
     bias = offset + weight[-1] * _CONSTANT**0.5
-    return Ridge(centre, weight[:-1] * scale[:, None], bias, targets - errors, history)
+    return Readout(centre, weight[:-1] * scale[:, None], bias, targets - errors, history)
 
 
 def _scales(centred: Tensor, groups: np.ndarray) -> Tensor:
@@ -86,8 +87,7 @@ def _group_weights(
     history: History = {"train_loss": [], "validation_loss": []}
     for _ in range(_ROUNDS):
         covariance = (weights.float() @ kernels).view(len(y), -1).double() + _CONSTANT
-        covariance.diagonal().add_(noise)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+        inverse = Ridge.of(covariance, noise).inverse()
         dual = inverse @ y
         errors = dual / inverse.diagonal()[:, None]
         if watched:
@@ -107,14 +107,12 @@ def _group_weights(
 
 def _best_penalty(x: Tensor, y: Tensor, watched: Rows | None) -> tuple[float, Tensor, Tensor]:
     """By the errors of rows left out one by one, and of those watched. With its fit and errors."""
-    values, vectors = torch.linalg.eigh(x @ x.T)
-    projected, squares = vectors.T @ y, vectors.square()
-    similarity = watched[0] @ x.T if watched else None
+    gram, similarity = x @ x.T, watched[0] @ x.T if watched else None
     fits = []
     for penalty in _PENALTIES:
-        inverse = 1 / (values.clamp(min=0) + penalty)[:, None]
-        dual = vectors @ (projected * inverse)
-        errors = dual / (squares @ inverse)
+        inverse = Ridge.of(gram, penalty).inverse()
+        dual = inverse @ y
+        errors = dual / inverse.diagonal()[:, None]
         loss = errors.square().sum()
         if watched:
             loss += (similarity @ dual - watched[1]).square().sum()
@@ -131,10 +129,8 @@ def _fit_to_all(x: Tensor, y: Tensor, others: Iterable[Rows], penalty: float) ->
     for more_x, more_y in others:
         moments.addmm_(more_x.T, more_x)
         products.addmm_(more_x.T, more_y)
-    moments.diagonal().add_(penalty)
-    root = torch.linalg.cholesky(moments)
-    weight = torch.cholesky_solve(products, root)
-    leverage = torch.linalg.solve_triangular(root, x.T, upper=False).square().sum(0)
+    ridge = Ridge.of(moments, penalty)
+    weight, leverage = ridge.solve(products), (x.T * ridge.solve(x.T)).sum(0)
     return weight, (y - x @ weight) / (1 - leverage)[:, None]
 
 

@@ -17,10 +17,10 @@ import torch
 from torch import nn
 
 from bench.tables import Results, figure, markdown
+from fastsde.brownian.seeding import random_seed
 from fastsde.jump import ImageClassifier, JumpDiffusion
 from fastsde.jump.step import JumpSettings
 from fastsde.jump.update import update
-from fastsde.solver.problem import random_seed
 
 TURNS = range(3)
 SHAPE = (128, 64, 16, 16)

@@ -2,9 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/distributed.py
 
-On several machines, run it on each with --nnodes and --rdzv-endpoint. Nothing here is particular
-to fastsde but the seed: noise is counted by row within a solve, so ranks that share a seed would
-give their different rows the same noise.
+On several machines, run it on each with --nnodes and --rdzv-endpoint. Each rank draws its own noise
+by default. Here `seed` is given, to make runs repeat, and so it must differ by rank.
 """
 
 import torch

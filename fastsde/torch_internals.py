@@ -6,6 +6,7 @@ only tried here: nn.Module's stores and hooks, Tensor._version, and the name `_s
 """
 
 import contextlib
+import ctypes
 import operator
 import pkgutil
 import sys
@@ -39,6 +40,7 @@ outside_transforms = _find("torch._C:_DisableFuncTorch")
 is_wrapper = _find("torch._C:_functorch.is_functorch_wrapped_tensor")
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor")
 unwrap_once = _find("torch._C:_functorch.get_unwrapped")
+add_batch_dim = _find("torch._C:_functorch._add_batch_dim")
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 without_function_modes = _find("torch._C:DisableTorchFunction")
 count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
@@ -53,6 +55,9 @@ OPERATOR_TYPES = (_find("torch._ops:OpOverload"), _find("torch._ops:OpOverloadPa
 _TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 # The library through which torch's OpenMP and MKL are found. Its users do without either.
 EXTENSION_FILE = getattr(torch._C, "__file__", None)
+
+# Whose frames `torch_frames` reads.
+VMAP_MODULE = "torch._functorch.vmap"
 
 storage_id = operator.attrgetter("_cdata")
 base_of = operator.attrgetter("_base")
@@ -243,3 +248,13 @@ def compiling_if_fake(tensor: Tensor) -> Iterator[None]:
 def is_transformed() -> bool:
     """Whether forward-mode differentiation or a torch.func transform may be active."""
     return _forward_mode._current_level >= 0 or transforms_active()
+
+
+def native_symbol(name: str) -> Any:
+    """The C function that torch's own calls of `name` reach, or None. It keeps the GIL.
+
+    As the dynamic linker does, this looks first among the process's global libraries, where a
+    preloaded OpenMP runtime takes the place of torch's.
+    """
+    found = (getattr(ctypes.PyDLL(library), name, None) for library in (None, EXTENSION_FILE))
+    return next((function for function in found if function is not None), None)

@@ -1,9 +1,9 @@
 .PHONY: shim-build cuda-checks cuda-asan cuda-tsan gpu gpu-rehearsal
 
 SHIM_TESTS = tests/test_parity_operations.py tests/test_parity_models.py tests/test_cuda_engine.py \
-	tests/test_jump.py
+	tests/jump/test_block.py
 SHIM_SELECTION = test_cuda_engine.py or \
-	(cuda-shim and (test_parity_operations.py or test_parity_models.py or test_jump.py))
+	(cuda-shim and (test_parity_operations.py or test_parity_models.py or test_block.py))
 
 # Ahead of time. A test that finds its build missing makes it.
 shim-build: $(VENV)/.tools

@@ -1,6 +1,7 @@
 """Threads, processes, signals and memory."""
 
 import concurrent.futures
+import importlib.util
 import re
 import signal
 import subprocess
@@ -146,3 +147,22 @@ def test_distributed_data_parallel(monkeypatch):
     losses = re.findall(r"loss ([\d.]+) -> ([\d.]+)", output)
     assert len(losses) == 2
     assert all(float(last) < 0.3 * float(first) for first, last in losses)
+
+
+@linux_only
+def test_a_preloaded_openmp_runtime_is_the_one_that_the_engine_uses(monkeypatch):
+    # scikit-learn's wheel has a runtime under another name, as Intel's would be.
+    packages = Path(importlib.util.find_spec("sklearn").origin).parents[1]
+    runtimes = list(packages.glob("scikit_learn.libs/libgomp*"))
+    if not runtimes:
+        pytest.skip("needs a second OpenMP runtime")
+    monkeypatch.setenv("LD_PRELOAD", str(runtimes[0]))
+    script = """
+import os, torch, fastsde
+torch.set_num_threads(2)
+torch.randn(1 << 20).exp()
+before = len(os.listdir("/proc/self/task"))
+fastsde.sdeint(fastsde.GSDE(1, 32, control=False), torch.ones(512, 32), [0, 1], dt=0.05)
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+    assert int(python("-c", script)) <= 0

@@ -20,7 +20,7 @@ from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
 from fastsde.program.jump_step import JumpStep
 from fastsde.program.plan import Plan, padded_width
-from fastsde.torch_internals import EXTENSION_FILE
+from fastsde.torch_internals import native_symbol
 
 _ALIGNMENT = 64
 _FIRST_PROCESS = os.getpid()
@@ -108,7 +108,7 @@ def _openmp(process: int) -> int:
     """
     if process != _FIRST_PROCESS or _was_forked():
         return 0
-    entry = getattr(ctypes.CDLL(EXTENSION_FILE), "GOMP_parallel", None)
+    entry = native_symbol("GOMP_parallel")
     return 0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 

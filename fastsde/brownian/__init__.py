@@ -1,6 +1,6 @@
 """Brownian motions: ours, which a kernel can draw, and quick ways to ask those of others."""
 
-from fastsde.brownian.asking import asker, increments, kernel_seed
+from fastsde.brownian.asking import asker, increments, kernel_seed, with_first_path
 from fastsde.brownian.draws import from_normals, normals
 from fastsde.brownian.objects import BrownianInterval, BrownianTree, brownian_interval_like, seeded
 
@@ -14,4 +14,5 @@ __all__ = [
     "kernel_seed",
     "normals",
     "seeded",
+    "with_first_path",
 ]

@@ -4,14 +4,24 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torchsde
 from torch import Tensor
 
 from fastsde.brownian import tree
 from fastsde.brownian.objects import BrownianInterval
+from fastsde.brownian.seeding import as_in_first_run
 
 Ask = Callable[[Any, Any], tuple[Tensor, ...]]
+
+
+def with_first_path(bm: Any) -> Any:
+    """`bm`, unless a checkpoint that runs again has made one of torchsde's with other entropy."""
+    if type(bm) not in (torchsde.BrownianInterval, torchsde.BrownianPath, torchsde.BrownianTree):
+        return bm
+    first = as_in_first_run(lambda: bm)
+    return bm if np.array_equal(*(_source(x, False).entropy for x in (first, bm))) else first
 
 
 def kernel_seed(bm: Any, times: Tensor) -> int | None:

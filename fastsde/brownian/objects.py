@@ -13,6 +13,8 @@ from torchsde.settings import LEVY_AREA_APPROXIMATIONS
 
 from fastsde.brownian import span, tree
 from fastsde.brownian.path import Path
+from fastsde.brownian.seeding import random_entropy
+from fastsde.torch_frames import differing_members
 from fastsde.torch_internals import transforms_active
 
 Scalar = float | Tensor
@@ -80,14 +82,18 @@ class BrownianInterval(_StandsForItsBase, torchsde.BrownianInterval):
             and all(isinstance(length, int | np.integer) and length > 0 for length in size or ())
             and levy_area_approximation in _AREAS
             and pool_size >= _SMALLEST_POOL
+            # torchsde's draws differ by member, as vmap has been asked.
+            and not (entropy is None and differing_members())
         )
+        if entropy is None:
+            entropy = Seed(random_entropy()) if is_ours else random_entropy()
         if size is None or not is_ours:
             # This also refuses whatever torchsde refuses, in its words.
             arguments = (t0, t1, size, dtype, device, entropy, dt, tol, pool_size, cache_size)
             super().__init__(*arguments, halfway_tree, levy_area_approximation, W, H)
             return
         self._start, self._end, self._size = float(t0), float(t1), tuple(size)
-        self._entropy = Seed(np.random.randint(0, 2**31 - 1)) if entropy is None else entropy
+        self._entropy = entropy
         self._dt, self._tol = None if dt is None else float(dt), tol
         self._pool_size, self._cache_size, self._halfway_tree = pool_size, cache_size, halfway_tree
         self._levy_area_approximation = area = levy_area_approximation
@@ -196,8 +202,18 @@ class BrownianTree(_StandsForItsBase, torchsde.BrownianTree):
     """torchsde.BrownianTree, with the same values. An interval shorter than `tol` gives zeros."""
 
     @functools.wraps(torchsde.BrownianTree.__init__, assigned=())  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        t0: Scalar,
+        w0: Tensor,
+        t1: Any = None,
+        w1: Any = None,
+        entropy: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        entropy = random_entropy() if entropy is None else entropy
+        super().__init__(t0, w0, t1, w1, entropy, *args, **kwargs)
         made: Any = self._interval  # type: ignore[has-type]
         self._interval = BrownianInterval(
             made._start,

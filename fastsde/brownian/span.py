@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+# Samplers compute their times in float32, as in exp(log(t1)), and land a few steps off.
+_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
 def as_float32(t: float) -> float:
@@ -27,7 +29,9 @@ def _clamp(bm: Any, t: float, name: str) -> float:
     if math.isnan(t):
         raise ValueError(f"A Brownian motion cannot be asked for {name}=nan.")
     end: float = min(max(t, bm._start), bm._end)
-    if t != as_float32(end) and end not in (bm._round(t), bm._round(as_float32(t)), t):
+    length = bm._end - bm._start
+    slack = bm._tol + min(_ROUNDING * max(abs(end), length), length / 1000)
+    if abs(t - end) > slack and t != as_float32(end) and end != as_float32(t):
         rule, bound = (">=", "t0") if t < end else ("<=", "t1")
         # Worded as torchsde's, so that users' filters still match.
         warnings.warn(

@@ -1,6 +1,6 @@
 """One Brownian path for solves on several grids, drawn a window at a time.
 
-torchsde's BrownianInterval would serve, but a query of it costs more than a fused step.
+A BrownianInterval would serve, but a query across its cells costs more than a fused step.
 """
 
 from collections.abc import Iterable

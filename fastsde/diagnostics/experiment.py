@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastsde.brownian import seeding
 from fastsde.capture.places import restore, state_of
 from fastsde.capture.recorder import Recorder
 from fastsde.diagnostics.precise import PreciseSolver, call_as_given, widened
@@ -88,7 +89,7 @@ class Experiment:
             raise ValueError("Diagnostics cannot use method='log_ode'. Pass another method.")
         self.scheme = problem.choose_scheme(self.equation, method, settings.options, None)
         self._seeds = torch.Generator().manual_seed(settings.seed)
-        self._seed = problem.as_seed(settings.seed, y0.device)
+        self._seed = seeding.as_seed(settings.seed, y0.device)
 
     def _probe_for_effects(self) -> Iterator[Any]:
         sde, readout = self.equation, self.settings.readout
@@ -209,7 +210,7 @@ class Experiment:
             for generator in _generators(self.y0.device):
                 generator.manual_seed(seed)
             if done:
-                self._seed = problem.as_seed(seed, self.y0.device)
+                self._seed = seeding.as_seed(seed, self.y0.device)
             yield min(self.copies, self.samples - done) * self.batch
 
     def grid(self, dt: float | None) -> Grid:
@@ -272,7 +273,7 @@ def step_size(sde: Any, y0: Any, dt: float | None) -> float | None:
 @contextlib.contextmanager
 def experiment_on(sde: Any, y0: Any, ts: Any, settings: ToolOptions) -> Iterator[Experiment]:
     problem.check_backend(settings.backend)
-    if problem.as_seed(settings.seed, torch.device("cpu")) is None:
+    if seeding.as_seed(settings.seed, torch.device("cpu")) is None:
         raise TypeError("seed must be an integer, not None.")
     settings = settings._replace(seed=int(settings.seed))
     if not is_model_input(sde, y0):

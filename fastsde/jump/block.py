@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastsde.brownian import seeding
 from fastsde.errors import NotFusableError
 from fastsde.jump import whole
-from fastsde.jump.step import JumpSettings
+from fastsde.jump.step import DIFFUSIONS, JumpSettings
 from fastsde.jump.update import choose_backend, update
 from fastsde.precision import is_autocasting, working_dtype
 from fastsde.solver import problem
@@ -23,6 +24,11 @@ from fastsde.torch_internals import FAULT, is_transformed
 _OPTIONS = (*JumpSettings._fields, "backend", "seed")
 # Of samples, and of elements in each: both are counted in 32 bits.
 _MAX_SIZE = problem.MAX_BATCH
+_TIMES_AT_ONCE = 256
+
+# Left out by the caller. None or 0 that the caller did give switches an effect off on purpose.
+_UNSAID: Any = ...
+_DEFAULTS = {"noise": None, "sigma": 0.0, "jump_rate": 0.0, "jump_scale": 0.0}
 
 
 class JumpDiffusion(nn.Module):
@@ -33,6 +39,7 @@ class JumpDiffusion(nn.Module):
     For each element, S is +1 or -1 evenly and N is Bernoulli(jump_rate * dt). The state has any
     shape, with samples along its first axis.
 
+    `noise` and `sigma` go together, as do `jump_rate` and `jump_scale`; left out, both are off.
     Every argument is an attribute that may be changed between calls; see also `override`.
     `eval()` leaves noise and jumps on, since predictions are meant to be averaged over them.
 
@@ -46,14 +53,16 @@ class JumpDiffusion(nn.Module):
         seed: Gives every call the same noise. By default each draws one from torch's generator.
     """
 
+    _unsaid: frozenset[str] = frozenset()
+
     def __init__(
         self,
         drift: whole.Drift,
         dt: float = 0.1,
-        noise: str | None = None,
-        sigma: float = 0.0,
-        jump_rate: float = 0.0,
-        jump_scale: float = 0.0,
+        noise: str | None = _UNSAID,
+        sigma: float = _UNSAID,
+        jump_rate: float = _UNSAID,
+        jump_scale: float = _UNSAID,
         *,
         jump: str | None = "signed",
         backend: str = "auto",
@@ -66,7 +75,14 @@ class JumpDiffusion(nn.Module):
         self.dt, self.noise, self.sigma = dt, noise, sigma
         self.jump, self.jump_rate, self.jump_scale = jump, jump_rate, jump_scale
         self.backend, self.seed = backend, seed
+        self._unsaid = frozenset(name for name in _DEFAULTS if getattr(self, name) is _UNSAID)
+        vars(self).update({name: _DEFAULTS[name] for name in self._unsaid})
         self._settings()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self._unsaid:
+            self._unsaid -= {name}
 
     def forward(self, h: Tensor) -> Tensor:
         # As in sdeint: neither capture nor the choice of a backend can be traced.
@@ -89,8 +105,19 @@ class JumpDiffusion(nn.Module):
 
     def _settings(self) -> JumpSettings:
         problem.check_backend(self.backend)
-        problem.as_seed(self.seed, torch.device("cpu"))
-        return JumpSettings(*(getattr(self, name) for name in JumpSettings._fields)).checked()
+        seeding.as_seed(self.seed, torch.device("cpu"))
+        settings = JumpSettings(*(getattr(self, name) for name in JumpSettings._fields)).checked()
+        self._require("sigma", "noise", f"one of {tuple(DIFFUSIONS)}, or None for no noise")
+        if self.jump == "signed":
+            self._require("jump_rate", "jump_scale", "the size of a jump, or 0 for no jumps")
+        return settings
+
+    def _require(self, given: str, partner: str, choices: str) -> None:
+        if getattr(self, given) and partner in self._unsaid:
+            raise ValueError(
+                f"{given}={getattr(self, given)!r} does nothing without {partner}. "
+                f"Set {partner} to {choices}."
+            )
 
     def _backend(self, h: Tensor) -> str:
         if not (FAULT or is_transformed()):
@@ -107,9 +134,13 @@ class JumpDiffusion(nn.Module):
 
     def _solve(self, h: Tensor) -> Tensor:
         settings, h = self._settings(), _checked_state(h)
+        # Only now: a schedule may set these after the block is made.
+        self._require("noise", "sigma", "the size of the noise, or 0 for none")
+        if self.jump == "signed":
+            self._require("jump_scale", "jump_rate", "the jumps in unit time, or 0 for none")
         backend, draws = self._backend(h), bool(settings.noise or settings.jump)
-        first, version, seed = None, _version(h), problem.as_seed(self.seed, h.device)
-        seed = problem.random_seed(h.device) if seed is None and draws else seed
+        first, version, seed = None, _version(h), seeding.as_seed(self.seed, h.device)
+        seed = seeding.random_seed(h.device) if seed is None and draws else seed
         # No warning: for a convolutional drift, what follows is the fast way.
         with contextlib.suppress(NotFusableError):
             # This is the first step's call, whichever way the rest go.
@@ -123,7 +154,7 @@ class JumpDiffusion(nn.Module):
         state = h.to(working_dtype(h.dtype))
         for step, t in enumerate(_times(settings, h)):
             f = None if step else first
-            f = _call_drift(self.drift, t.clone(), state.to(h.dtype)) if f is None else f
+            f = _call_drift(self.drift, t, state.to(h.dtype)) if f is None else f
             whole.check_drift(f, h)
             state = update(settings, backend, state, f.to(state.dtype), seed, step)
         return state.to(h.dtype)
@@ -141,10 +172,10 @@ def override(model: nn.Module, **options: Any) -> Iterator[None]:
     blocks = [module for module in model.modules() if isinstance(module, JumpDiffusion)]
     if not blocks:
         raise ValueError(f"This {type(model).__name__} holds no JumpDiffusion to override.")
-    before = [{name: getattr(block, name) for name in options} for block in blocks]
+    before = [{name: getattr(block, name) for name in (*options, "_unsaid")} for block in blocks]
     try:
         for block in blocks:
-            vars(block).update(options)
+            vars(block).update(options, _unsaid=block._unsaid.difference(options))
             block._settings()
         yield
     finally:
@@ -173,9 +204,12 @@ def _refuse_writes(h: Tensor, version: int | None) -> None:
         )
 
 
-def _times(settings: JumpSettings, h: Tensor) -> Tensor:
-    counts = torch.arange(settings.steps, dtype=working_dtype(h.dtype), device=h.device)
-    return (counts * settings.dt).to(h.dtype)
+def _times(settings: JumpSettings, h: Tensor) -> Iterator[Tensor]:
+    """Each in memory of its own. Made a few at a time, since there may be millions."""
+    for first in range(0, settings.steps, _TIMES_AT_ONCE):
+        end = min(first + _TIMES_AT_ONCE, settings.steps)
+        counts = torch.arange(first, end, dtype=working_dtype(h.dtype), device=h.device)
+        yield from map(torch.clone, (counts * settings.dt).to(h.dtype))
 
 
 def _checked_state(h: Any) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from fastsde.brownian import seeding
 from fastsde.models.control import ControlPath
 from fastsde.models.design import KINDS, STACKS, Design
 from fastsde.precision import working_dtype
@@ -302,7 +303,7 @@ def solve(
     problem.check_brownian(bm, z0)
     steps = grid.through(times, z0.device) if dt is None else grid.with_step(times, dt, z0.device)
     task = problem.Problem(
-        sde, scheme, z0, steps, bm, problem.as_seed(seed, z0.device), working_dtype(z0.dtype)
+        sde, scheme, z0, steps, bm, seeding.as_seed(seed, z0.device), working_dtype(z0.dtype)
     )
     return run.solve(task, backend)[0].transpose(0, 1)
 

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from fastsde import brownian
+from fastsde.brownian.seeding import random_seed
 from fastsde.solver import grid
 from fastsde.solver.noise import Noise
-from fastsde.solver.problem import Control, Problem, random_seed
+from fastsde.solver.problem import Control, Problem
 from fastsde.solver.reporting import warn
 
 _SMALLEST = 1e-7
@@ -38,7 +39,7 @@ class AdaptiveNoise(Noise):
                 levy_area_approximation="space-time" if problem.scheme.needs_dU else "none",
             )
         super().__init__(problem, True, bm)
-        self._ask = brownian.asker(bm, problem.scheme.needs_dU, ts.dtype)
+        self._ask = brownian.asker(self.bm, problem.scheme.needs_dU, ts.dtype)
         self.latest: dict[tuple[float, float], tuple[Tensor, ...]] = {}
         self.kept: dict[tuple[float, float], tuple[Tensor, ...]] = {}
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fastsde import brownian
+from fastsde.brownian.seeding import exact_seed, random_seed
 from fastsde.solver.grid import Grid
-from fastsde.solver.problem import Problem, as_seed, random_seed
+from fastsde.solver.problem import Problem
 
 
 class Noise:
@@ -18,11 +19,12 @@ class Noise:
         """A `bm` of ours may be the kernels' draws under some seed. `self.bm` is then None."""
         self._problem, self._is_needed = problem, is_needed
         self.bm, self._seed = problem.bm if bm is None else bm, problem.seed
+        self.bm = brownian.with_first_path(self.bm)
         # Masks drawn under its seed would be the same for every solve with that bm.
         if bm is None and getattr(self.bm, "dtype", None) == problem.dtype and not has_dropout:
             seed = brownian.kernel_seed(self.bm, problem.grid.on_host.times)
             if seed is not None:
-                self.bm, self._seed = None, as_seed(seed, problem.y0.device)
+                self.bm, self._seed = None, exact_seed(seed, problem.y0.device)
 
     def seed(self, draws_dropout: bool = False) -> Tensor:
         device = self._problem.y0.device

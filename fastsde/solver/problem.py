@@ -1,6 +1,5 @@
 """One solve, with its arguments checked."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -167,17 +166,3 @@ def as_control(first_step: float, rtol: Any, atol: Any, dt_min: Any) -> Control:
         if getattr(value, "requires_grad", False):
             raise ValueError(f"{name} must not require a gradient. Pass {name}.detach().")
     return Control(first_step, rtol, atol, float(dt_min))
-
-
-def as_seed(seed: Any, device: torch.device) -> Tensor | None:
-    if seed is None:
-        return None
-    if not isinstance(seed, numbers.Integral):
-        raise TypeError(f"seed must be an integer or None, not {type(seed).__name__}.")
-    if not -(2**63) <= int(seed) < 2**64:
-        raise ValueError(f"seed must fit in 64 bits, and {seed} does not.")
-    return torch.full((1,), (int(seed) + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=device)
-
-
-def random_seed(device: torch.device) -> Tensor:
-    return torch.randint(2**62, (1,), dtype=torch.int64, device=device)

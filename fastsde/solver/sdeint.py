@@ -12,6 +12,7 @@ from torchsde import sdeint as torchsde_sdeint
 from torchsde import sdeint_adjoint as torchsde_sdeint_adjoint
 
 from fastsde import brownian
+from fastsde.brownian import seeding
 from fastsde.errors import NotFusableError
 from fastsde.precision import working_dtype
 from fastsde.solver import equation, grid, logqp, problem, run
@@ -166,7 +167,7 @@ def check(given: Arguments, save_memory: bool = False) -> Problem:
         if control
         else grid.with_step(ts, given.dt, time_device),
         given.bm,
-        problem.as_seed(given.seed, y0.device),
+        seeding.as_seed(given.seed, y0.device),
         working_dtype(y0.dtype),
         None if extra is None else tuple(extra),
         save_memory,
@@ -230,7 +231,7 @@ def _hand_over(
     recorded, y0, times = Recorded(task, is_probe=True), task.y0, task.grid.on_host.times
     if given.bm is None and task.grid.steps:
         # torchsde would seed its own from NumPy, out of reach of `seed` and torch.manual_seed.
-        seed = int(problem.random_seed(y0.device) if task.seed is None else task.seed)
+        seed = int(seeding.random_seed(y0.device) if task.seed is None else task.seed)
         size = (
             len(y0),
             recorded.channels

@@ -4,17 +4,14 @@ MKL rounds a product differently for each thread count, and values must not depe
 This work is also too small to gain from threads.
 """
 
-import ctypes
-
 import torch
 
-from fastsde.torch_internals import EXTENSION_FILE
+from fastsde.torch_internals import native_symbol
 
 # Looked up through torch, so these are the copies that it uses. Both act on the calling thread
 # alone, where torch.set_num_threads would change the whole process.
-_libraries = ctypes.PyDLL(EXTENSION_FILE)
-_set_openmp = getattr(_libraries, "omp_set_num_threads", lambda count: 0)
-_swap_mkl = getattr(_libraries, "MKL_Set_Num_Threads_Local", lambda count: 0)
+_set_openmp = native_symbol("omp_set_num_threads") or (lambda count: 0)
+_swap_mkl = native_symbol("MKL_Set_Num_Threads_Local") or (lambda count: 0)
 
 
 class one_thread:

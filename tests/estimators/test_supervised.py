@@ -102,7 +102,10 @@ def test_predictions_average_the_sample_paths(fitted):
 
 
 def test_shared_noise_has_brownian_increments():
-    motions = [SharedBrownian((2, 20_000), torch.device("cpu"), 0, path) for path in range(3)]
+    motions = [
+        SharedBrownian(range(side, side + 1), (2, 20_000), torch.device("cpu"), [0, pair])
+        for pair, side in ((0, 0), (0, 1), (1, 0))
+    ]
     (dW, dU), (mirror, _), (other, _) = (bm(*torch.tensor([1, 1.5]), True) for bm in motions)
     torch.testing.assert_close(mirror, -dW)
     covariance = torch.stack([dW[0], dU[0], other[0]]).cov()

@@ -49,40 +49,26 @@ class seeded_layers(TorchFunctionMode):
 
 
 class SharedBrownian:
-    """One Brownian path for all rows, so that a series' result does not depend on its batch.
+    """Brownian paths that all series share, so that a series' result does not depend on its batch.
 
-    It serves one solve, which asks for its steps in order. Paths 2k and 2k + 1 mirror each other,
-    which cancels most of the noise in their mean.
+    It serves one solve, which asks for its steps in order, and whose rows are (paths, series). The
+    second half of range(paths.stop) mirrors the first, which cancels most of the noise in a mean.
     """
 
     levy_area_approximation = "space-time"
 
-    def __init__(self, shape: tuple[int, int], device: torch.device, seed: int, path: int) -> None:
-        self.shape, self.device = shape, device
-        self._generator = np.random.default_rng([seed, path // 2])
-        self._sign = -1 if path % 2 else 1
-
-    def __call__(self, t0: Tensor, t1: Tensor, return_U: bool = False) -> Any:
-        draws = self._sign * self._generator.standard_normal((2, self.shape[1]), np.float32)
-        first, second = torch.from_numpy(draws).to(self.device)
-        dW, dU = from_normals(first, second if return_U else None, t1 - t0)
-        return (dW.expand(self.shape), dU.expand(self.shape)) if return_U else dW.expand(self.shape)
-
-
-class StackedBrownian:
-    """Several SharedBrownian paths in one solve, whose rows are (paths, windows)."""
-
-    levy_area_approximation = "space-time"
-
-    def __init__(self, shape: tuple[int, int, int], device: torch.device, seed: list[int]) -> None:
-        self._paths, self._windows, width = shape
-        self.shape, self.device = (self._paths * self._windows, width), device
+    def __init__(
+        self, paths: range, shape: tuple[int, int], device: torch.device, seed: list[int]
+    ) -> None:
+        self._paths, (self._series, width) = paths, shape
+        self.shape, self.device = (len(paths) * self._series, width), device
         self._generator = np.random.default_rng(seed)
 
     def __call__(self, t0: Tensor, t1: Tensor, return_U: bool = False) -> Any:
-        size = 2, (self._paths + 1) // 2, self.shape[1]
+        size = 2, (self._paths.stop + 1) // 2, 1, self.shape[1]
         draws = torch.from_numpy(self._generator.standard_normal(size, np.float32))
-        first, second = torch.cat([draws, -draws], 1)[:, : self._paths].to(self.device)
+        mirrored = torch.cat([draws, -draws], 1)[:, self._paths.start : self._paths.stop]
+        first, second = mirrored.to(self.device)
         parts = from_normals(first, second if return_U else None, t1 - t0)[: 1 + return_U]
-        rows = tuple(part.repeat_interleave(self._windows, 0) for part in parts)
+        rows = tuple(part.expand(-1, self._series, -1).flatten(0, 1) for part in parts)
         return rows if return_U else rows[0]

@@ -14,7 +14,7 @@ from fastsde.estimators.common.base import SDEEstimator
 from fastsde.estimators.common.encoding import Encoder
 from fastsde.estimators.common.networks import make_sde
 from fastsde.estimators.common.panel import Panel
-from fastsde.estimators.common.randomness import StackedBrownian, as_seed, next_seed, seeded_layers
+from fastsde.estimators.common.randomness import SharedBrownian, as_seed, next_seed, seeded_layers
 from fastsde.estimators.common.readings import Readings, typical_gap
 from fastsde.estimators.common.screening import Bounds, warn_of_empty_series
 from fastsde.estimators.common.training import Settings, train
@@ -173,7 +173,7 @@ class WindowedSDE(SDEEstimator):
         sde = self.network_[name]
         if generator is None:
             shape = n_paths, len(x), self.hidden_channels
-            bm = StackedBrownian(shape, x.device, [self._seed, *name.encode()])
+            bm = SharedBrownian(range(n_paths), shape[1:], x.device, [self._seed, *name.encode()])
             stacked = sde(coeffs.repeat(n_paths, 1, 1), times, method=self.method, bm=bm)
             return stacked.unflatten(0, shape[:2])[:, :, 1:]
         z = [

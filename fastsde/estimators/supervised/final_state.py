@@ -111,7 +111,12 @@ class FinalStateTraining(SDEEstimator):
 
     def _brownian_motions(self, coeffs: Tensor, count: int) -> list[SharedBrownian]:
         shape = len(coeffs), len(self.network_.standardiser.mean)
-        return [SharedBrownian(shape, coeffs.device, self._seed, path) for path in range(count)]
+        return [
+            SharedBrownian(
+                range(path % 2, path % 2 + 1), shape, coeffs.device, [self._seed, path // 2]
+            )
+            for path in range(count)
+        ]
 
     def _targets(self, y: np.ndarray) -> Tensor:
         raise NotImplementedError

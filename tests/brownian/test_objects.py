@@ -359,3 +359,14 @@ def test_a_path_outlives_the_mode_it_was_first_asked_in(entropy):
     gradient = torch.func.grad(lambda x: (x * bm(0.0, 0.25)).sum())(x)
     (x.requires_grad_() * bm(0.25, 0.5)).sum().backward()
     assert_close(gradient + x.grad, first, 1e-5)
+
+
+@pytest.mark.parametrize("end", [14.614643, 80.0, 500.0])
+def test_a_few_float32_steps_past_an_end_are_that_end(end):
+    t0, t1 = torch.tensor(0.03), torch.tensor(end)
+    for bm in (fastsde.BrownianTree(t0, torch.zeros(4), t1), ours(t0=t0, t1=t1)):
+        with warnings.catch_warnings(action="error"):
+            for past in (t1.nextafter(2 * t1), t1.log().exp().maximum(t1)):
+                assert torch.equal(bm(t0.nextafter(-t0), past), bm(t0, t1))
+    with pytest.warns(UserWarning, match="Should have"):
+        ours(t0=1e9, t1=1e9 + 10)(1e9, 1e9 + 11)

@@ -1,6 +1,7 @@
 """The jump-diffusion block: its laws, its gradients, and agreement between routes and backends."""
 
 import copy
+import gc
 import itertools
 import math
 import pickle
@@ -325,7 +326,8 @@ def test_probing_leaves_batch_norm_and_the_generator_alone():
     torch.manual_seed(1)
     result = probed(h)
     torch.manual_seed(1)
-    assert torch.equal(result, step_by_step(unprobed, h))
+    # The recorded call runs on one thread, where BatchNorm rounds otherwise.
+    torch.testing.assert_close(result, step_by_step(unprobed, h))
     assert probed.drift.layers[1][1].num_batches_tracked == 3
     assert all(map(torch.equal, probed.buffers(), unprobed.buffers()))
 
@@ -413,3 +415,44 @@ def test_a_drift_that_writes_to_the_state_never_changes_the_result(shape):
         writer(h.clone())
     with torch.inference_mode():
         assert_matches(writer(h.clone()), reader(h))
+
+
+@pytest.mark.parametrize(
+    ("given", "missing"),
+    [
+        ({"sigma": 0.5}, {"noise": None}),
+        ({"noise": "additive"}, {"sigma": 0}),
+        ({"jump_rate": 1.0}, {"jump_scale": 0}),
+        ({"jump_scale": 1.0}, {"jump_rate": 0}),
+    ],
+)
+def test_half_of_a_pair_is_refused_unless_the_other_is_switched_off(given, missing):
+    h, plain = torch.ones(2, 2, 2), JumpDiffusion(lambda t, h: h, dt=1)
+    refused = pytest.raises(ValueError, match=f"does nothing without {next(iter(missing))}")
+    with refused:
+        JumpDiffusion(plain.drift, **given)(h)
+    with override(plain, **given, **missing):
+        assert torch.equal(plain(h), 2 * h)
+    for name, value in given.items():
+        setattr(plain, name, value)
+    with refused:
+        plain(h)
+    for name, value in missing.items():
+        setattr(plain, name, value)
+    assert torch.equal(plain(h), 2 * h)
+
+
+def test_times_are_made_as_the_steps_need_them():
+    seen = []
+
+    def drift(t, h):
+        seen.append(float(t))
+        if len(seen) == 300:
+            raise KeyError(sum(type(x) is torch.Tensor for x in gc.get_objects()) - before)
+        return h
+
+    before = sum(type(x) is torch.Tensor for x in gc.get_objects())
+    with pytest.raises(KeyError) as stopped, torch.no_grad():
+        JumpDiffusion(drift, dt=2**-20)(torch.ones(2, 2, 2))
+    assert stopped.value.args[0] < 1000
+    assert seen == [step * 2**-20 for step in range(300)]

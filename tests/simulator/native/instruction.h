@@ -7,28 +7,28 @@
 #include "lanes.h"
 
 // clang-format off
-#define INTEGER_OPCODES(X) \
-    X(MOV) X(SEL) X(CS2R) X(S2R) X(R2UR) X(P2R) X(R2P) X(PLOP3) X(IABS) X(IADD3) X(IMAD) X(ISETP) \
-    X(LEA) X(LOP3) X(SHF) X(SGXT) X(BMSK) X(FLO) X(POPC) X(BREV) X(PRMT) X(VIADD) X(VIMNMX) \
-    X(VIADDMNMX) X(HFMA2) X(LDC)
-#define FLOAT_OPCODES(X) \
-    X(FADD) X(FMUL) X(FFMA) X(FMNMX) X(FSEL) X(FSET) X(FSETP) X(FCHK) X(MUFU) X(DADD) X(DMUL) \
-    X(DFMA) X(DSETP) X(F2F) X(F2I) X(I2F) X(I2FP) X(FRND)
-#define COLLECTIVE_OPCODES(X) X(SHFL) X(VOTE) X(REDUX) X(MATCH) X(HMMA) X(DMMA)
-#define MEMORY_OPCODES(X) \
-    X(LD) X(LDG) X(LDL) X(LDS) X(LDSM) X(ST) X(STG) X(STL) X(STS) X(STSM) X(ATOMG) X(REDG)
-#define CONTROL_OPCODES(X) \
-    X(NOP) X(YIELD) X(DEPBAR) X(BRA) X(BRX) X(CALL) X(RET) X(EXIT) X(BPT) X(BSSY) X(BSYNC) X(BREAK) \
-    X(BMOV) X(WARPSYNC) X(ENDCOLLECTIVE) X(BAR) X(B2R)
+#define INTEGER_OPCODES(_) \
+    _(MOV) _(SEL) _(CS2R) _(S2R) _(R2UR) _(P2R) _(R2P) _(PLOP3) _(IABS) _(IADD3) _(IMAD) _(ISETP) \
+    _(LEA) _(LOP3) _(SHF) _(SGXT) _(BMSK) _(FLO) _(POPC) _(BREV) _(PRMT) _(VIADD) _(VIMNMX) \
+    _(VIADDMNMX) _(HFMA2) _(LDC)
+#define FLOAT_OPCODES(_) \
+    _(FADD) _(FMUL) _(FFMA) _(FMNMX) _(FSEL) _(FSET) _(FSETP) _(FCHK) _(MUFU) _(DADD) _(DMUL) \
+    _(DFMA) _(DSETP) _(F2F) _(F2I) _(I2F) _(I2FP) _(FRND)
+#define COLLECTIVE_OPCODES(_) _(SHFL) _(VOTE) _(REDUX) _(MATCH) _(HMMA) _(DMMA)
+#define MEMORY_OPCODES(_) \
+    _(LD) _(LDG) _(LDL) _(LDS) _(LDSM) _(ST) _(STG) _(STL) _(STS) _(STSM) _(ATOMG) _(REDG)
+#define CONTROL_OPCODES(_) \
+    _(NOP) _(YIELD) _(DEPBAR) _(BRA) _(BRX) _(CALL) _(RET) _(EXIT) _(BPT) _(BSSY) _(BSYNC) _(BREAK) \
+    _(BMOV) _(WARPSYNC) _(ENDCOLLECTIVE) _(BAR) _(B2R)
 
-#define MODIFIERS(X) \
-    X(X) X(HI) X(WIDE) X(SX32) X(L) X(R) X(W) X(SH) X(EX) X(AND) X(OR) X(XOR) X(MIN) X(MAX) X(ADD) \
-    X(SUM) X(U8) X(S8) X(U16) X(S16) X(U32) X(S32) X(U64) X(S64) X(F32) X(F64) X(TF32) X(FTZ) \
-    X(SAT) X(RM) X(RP) X(RZ) X(TRUNC) X(FLOOR) X(CEIL) X(NAN) X(D2) X(D4) X(D8) X(M2) X(M4) X(M8) \
-    X(EX2) X(LG2) X(RCP) X(RSQ) X(SQRT) X(SIN) X(COS) X(TANH) X(RCP64H) X(RSQ64H) X(DIV) X(CONV) \
-    X(COLLECTIVE) X(CLEAR) X(ARV) X(RED) X(IDX) X(BFLY) X(UP) X(DOWN) X(ANY) X(ALL) X(CONSTANT) \
-    X(B1) X(B2) X(B3) X(2) X(4) X(32) X(64) X(128) X(1684) X(1688) X(8x8x4) X(16x8x4) \
-    X(16x8x8) X(16x8x16)
+#define MODIFIERS(_) \
+    _(X) _(HI) _(WIDE) _(SX32) _(L) _(R) _(W) _(SH) _(EX) _(AND) _(OR) _(XOR) _(MIN) _(MAX) _(ADD) \
+    _(SUM) _(U8) _(S8) _(U16) _(S16) _(U32) _(S32) _(U64) _(S64) _(F32) _(F64) _(TF32) _(FTZ) \
+    _(SAT) _(RM) _(RP) _(RZ) _(TRUNC) _(FLOOR) _(CEIL) _(NAN) _(D2) _(D4) _(D8) _(M2) _(M4) _(M8) \
+    _(EX2) _(LG2) _(RCP) _(RSQ) _(SQRT) _(SIN) _(COS) _(TANH) _(RCP64H) _(RSQ64H) _(DIV) _(CONV) \
+    _(COLLECTIVE) _(CLEAR) _(ARV) _(RED) _(IDX) _(BFLY) _(UP) _(DOWN) _(ANY) _(ALL) _(CONSTANT) \
+    _(B1) _(B2) _(B3) _(2) _(4) _(32) _(64) _(128) _(1684) _(1688) _(8x8x4) _(16x8x4) \
+    _(16x8x8) _(16x8x16)
 
 #define ENUMERATOR(name) k##name,
 enum Opcode {

@@ -57,3 +57,4 @@ nav:
   - Develop:
       - contributing.md
       - internals.md
+      - simulator.md

@@ -164,3 +164,67 @@ KERNEL atomics(const float* x, float* sum, double* wide_sum, int* tickets) {
     atomicAdd(wide_sum, double(x[thread_index()]));
     tickets[1 + thread_index()] = atomicAdd(tickets, 1);
 }
+
+__device__ __noinline__ int item_of(const ManyParameters& many, int k) { return many.values[k]; }
+
+KERNEL parameter_by_reference(const __grid_constant__ ManyParameters many, const int* order,
+                              int* table) {
+    Results<int>(table) << item_of(many, order[threadIdx.x]);
+}
+
+KERNEL __launch_bounds__(1024, 2) spills(volatile float* x) {
+    float held[80];
+#pragma unroll
+    for (int k = 0; k < 80; ++k) held[k] = x[80 * threadIdx.x + k];
+#pragma unroll
+    for (int k = 0; k < 80; ++k) x[80 * threadIdx.x + k] = held[79 - k];
+}
+
+// (16, 8) = (16, 8) x (8, 8) in TF32, and the first 8 rows with the first 4 inputs in double.
+KERNEL tensor_cores(const unsigned* a, const unsigned* b, float* c, double* wide) {
+    const int group = threadIdx.x / 4, member = threadIdx.x % 4, left = 8 * group + member;
+    float2 top = {}, bottom = {};
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(top.x), "+f"(top.y), "+f"(bottom.x), "+f"(bottom.y)
+        : "r"(a[left]), "r"(a[left + 64]), "r"(a[left + 4]), "r"(a[left + 68]),
+          "r"(b[8 * member + group]), "r"(b[8 * member + group + 32]));
+    reinterpret_cast<float2*>(c)[threadIdx.x] = top;
+    reinterpret_cast<float2*>(c)[threadIdx.x + 32] = bottom;
+    double2 sum = {};
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+d"(sum.x), "+d"(sum.y)
+        : "d"(double(__uint_as_float(a[left]))),
+          "d"(double(__uint_as_float(b[8 * member + group]))));
+    reinterpret_cast<double2*>(wide)[threadIdx.x] = sum;
+}
+
+// Loads four 8 x 4 matrices, a register each, and stores them in the opposite order.
+KERNEL matrices(const int4* x, int* table, int4* reversed) {
+    __shared__ int4 rows[32];
+    rows[threadIdx.x] = x[threadIdx.x];
+    __syncwarp();
+    const unsigned row = __cvta_generic_to_shared(rows + threadIdx.x);
+    int a, b, c, d;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                 : "r"(row)
+                 : "memory");
+    Results<int>(table) << a << b << c << d;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(d),
+                 "r"(c), "r"(b), "r"(a)
+                 : "memory");
+    __syncwarp();
+    reversed[threadIdx.x] = rows[threadIdx.x];
+}
+
+// Each load of shared memory needs the one before.
+KERNEL chase(int* x, int stride, int loads) {
+    __shared__ int next[32 * 32];
+    int k = threadIdx.x * stride;
+    next[k] = k + x[threadIdx.x];
+    __syncwarp();
+#pragma unroll 1
+    for (int load = 0; load < loads; ++load) k = next[k];
+    x[threadIdx.x] = k;
+}

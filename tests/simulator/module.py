@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from tests.simulator import interface
 from tests.simulator.cubin import Cubin
@@ -16,6 +17,7 @@ from tests.simulator.interface import RESERVED_SHARED, Latencies, Launch, Range,
 MOST_SHARED_BYTES, SHARED_AND_L1_BYTES = 227 << 10, 256 << 10
 REGISTERS, MOST_RESIDENT_WARPS, MOST_RESIDENT_BLOCKS = 65536, 64, 32
 INSTRUCTION_BYTES = 16
+PARAMETERS_ADDRESS = 0x198  # where in bank 0 a kernel finds a pointer to its parameters
 # All assumed, in cycles: shared load, L1 hit, L2 hit, constant load, slow unit, branch, barrier.
 LATENCIES = {
     "kind": Latencies(19, 28, 200, 8, 12, 0, 0),
@@ -89,12 +91,10 @@ class Module:
         if reason := _refusal(kernel, blocks, threads, shared_bytes, parameters, together):
             raise Fault(f"{name} cannot be launched: {reason}.")
 
-        bank0 = _launch_constants(kernel, blocks, threads) + parameters
-        contents = bank0, b"", kernel.own_constants, cubin.constants, cubin.addresses
-        # The compiler may widen a load, past the last item.
-        banks = [np.frombuffer(bank + bytes(-len(bank) % 16), np.uint8) for bank in contents]
+        constants = b"", kernel.own_constants, cubin.constants, cubin.addresses
+        banks = [_launch_bank(kernel, blocks, threads, parameters), *map(_bank, constants)]
         writable = [_extent(tensor) for tensor in (*memory, *cubin.variables.values())]
-        ranges = [*writable, *map(_extent, read_only)]
+        ranges = [*writable, *map(_extent, [*read_only, banks[0]])]
         launch = Launch(
             blocks=blocks,
             threads=threads,
@@ -103,7 +103,7 @@ class Module:
             stack_bytes=kernel.stack_bytes,
             l1_bytes=SHARED_AND_L1_BYTES - together * (shared_bytes + RESERVED_SHARED),
             latencies=LATENCIES[latencies],
-            banks=tuple(Range(bank.ctypes.data, bank.ctypes.data + len(bank)) for bank in banks),
+            banks=tuple(map(_extent, banks)),
             ranges=(Range * len(ranges))(*ranges),
             range_count=len(ranges),
             writable_count=len(writable),
@@ -160,11 +160,20 @@ def _round_up(number, multiple):
     return number + -number % multiple
 
 
-def _launch_constants(kernel, blocks, threads):
-    """What the driver puts in constant bank 0, ahead of the parameters."""
+def _bank(contents):
+    """Padded, as the compiler may widen a load past the last item."""
+    padded = bytes(contents) + bytes(-len(contents) % 16)
+    return torch.tensor(np.frombuffer(padded, np.uint8))
+
+
+def _launch_bank(kernel, blocks, threads, parameters):
+    """Constant bank 0: what the driver tells a kernel, and then its parameters."""
     windows = interface.SHARED_WINDOW, interface.LOCAL_WINDOW
     start = struct.pack("6I2QI", threads, 1, 1, blocks, 1, 1, *windows, kernel.stack_bytes)
-    return start.ljust(kernel.parameter_offset, b"\0")
+    bank = _bank(start.ljust(kernel.parameter_offset, b"\0") + parameters)
+    address = bank.data_ptr() + kernel.parameter_offset
+    struct.pack_into("Q", bank.numpy(), PARAMETERS_ADDRESS, address)
+    return bank
 
 
 def _extent(tensor):

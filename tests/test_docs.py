@@ -14,7 +14,7 @@ from fastsde.estimators import NeuralSDEForecaster, NeuralSDEImputer
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
-# The tutorial's examples need its shell commands, so test_commands.py runs both together.
+# The tutorial's examples need its shell commands, so tests/commands runs both together.
 PAGES = [
     page
     for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -19,9 +19,9 @@ from fastsde.commands import arguments, fitting, scores
 from fastsde.commands.data import Examples
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDEForecaster, load
 from fastsde.readers import read
-from tests.commanding import TINY, runner
+from tests.commands.running import TINY, runner
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BRIEF = "--hidden-channels 4 --max-epochs 1 --max-steps 4 --quiet"
 LABELS = ("=1+1", r"_$\up$")
 IDS = ["007", "@SUM(A1)", "-5", *(f"s{number}" for number in range(13))]

@@ -9,7 +9,7 @@ import pytest
 
 from fastsde.commands.outputs import write_table
 from fastsde.estimators import NeuralSDEForecaster, NeuralSDEImputer
-from tests.commanding import TINY, runner
+from tests.commands.running import TINY, runner
 
 run = pytest.fixture(runner, name="run")
 OPTIONS = {"hidden_channels": 4, "window_length": 8, "max_epochs": 1, "batch_size": 512}

@@ -7,7 +7,7 @@ import pytest
 from sktime.datatypes import check_is_mtype
 
 from fastsde.readers import read, text
-from tests.samples import (
+from tests.readers.samples import (
     CSV,
     FLAT,
     HEADER,

@@ -2,7 +2,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.samples import HEADER, NAN, READINGS, ROWS, VALUES, loader, semicolons, with_times
+from tests.readers.samples import (
+    HEADER,
+    NAN,
+    READINGS,
+    ROWS,
+    VALUES,
+    loader,
+    semicolons,
+    with_times,
+)
 
 load = pytest.fixture(loader, name="load")
 

@@ -7,7 +7,7 @@ import pytest
 from sktime import datasets
 
 from fastsde.readers import read
-from tests.samples import FLAT, NAN, RELATIONAL, STAMPED, TS, VALUES, loader
+from tests.readers.samples import FLAT, NAN, RELATIONAL, STAMPED, TS, VALUES, loader
 
 load = pytest.fixture(loader, name="load")
 

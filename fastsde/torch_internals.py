@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import operator
 import pkgutil
-import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -41,6 +40,10 @@ is_wrapper = _find("torch._C:_functorch.is_functorch_wrapped_tensor")
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor")
 unwrap_once = _find("torch._C:_functorch.get_unwrapped")
 add_batch_dim = _find("torch._C:_functorch._add_batch_dim")
+is_batched = _find("torch._C:_functorch.is_batchedtensor")
+batch_axis_of = _find("torch._C:_functorch.maybe_get_bdim")
+level_of = _find("torch._C:_functorch.maybe_get_level")
+is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled")
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 without_function_modes = _find("torch._C:DisableTorchFunction")
 count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
@@ -67,18 +70,8 @@ MODULE_STORES = ("_modules", "_parameters", "_buffers")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
 
-# The module of torch.compile's wrappers. Not tried, since importing it takes seconds.
-COMPILED_FRAMES = "torch._dynamo.eval_frame"
-
-# torch.func passes tensors to and from its wrappers in these functions, where no TorchFunctionMode
-# sees. Each takes the tensor first. With each: our name for it, and its variable for the axis.
-WRAPPING_PACKAGE = "torch._functorch"
-WRAPPINGS = {
-    "_add_batch_dim": ("enter_vmap", "batch_dim"),
-    "_remove_batch_dim": ("leave_vmap", "out_dim"),
-    "_wrap_tensor_for_grad": ("wrap", ""),
-    "unwrap_tensors": ("wrap", ""),
-}
+# Where torch.compile's wrapper keeps the function. Not tried, since importing it takes seconds.
+COMPILED_FUNCTION = "_torchdynamo_orig_callable"
 
 
 class DispatchMode(_TorchDispatchMode):  # type: ignore[misc, valid-type]
@@ -103,23 +96,34 @@ def _try_transforms() -> bool:
 
 
 def _try_wrappings() -> bool:
-    seen = set()
+    seen: list[Any] = []
 
-    def hook(frame: types.FrameType, event: str, result: Any) -> None:
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if event == "return" and code.co_name in WRAPPINGS and module.startswith(WRAPPING_PACKAGE):
-            variables, axis = frame.f_locals, WRAPPINGS[code.co_name][1]
-            has_tensors = type(variables[code.co_varnames[0]]) is type(result) is Tensor
-            if has_tensors and (not axis or (variables[axis], variables["level"]) == (2, 1)):
-                seen.add(code.co_name)
+    def look(row: Tensor) -> Tensor:
+        result = row.neg()
+        seen.extend([is_batched(row), batch_axis_of(row), level_of(row), unwrap_once(result)])
+        return result
 
-    sys.setprofile(hook)
-    try:
-        torch.func.vmap(torch.neg, 2, 2)(torch.ones(1, 1, 1))
-        torch.func.vjp(torch.neg, torch.ones(1))
-    finally:
-        sys.setprofile(None)
-    return seen == WRAPPINGS.keys()
+    result = torch.func.vmap(look, 1)(torch.ones(2, 3))
+    return seen[:3] == [True, 1, 1] and seen[3].data_ptr() == result.data_ptr()
+
+
+def _try_custom_functions() -> bool:
+    seen = []
+
+    class Identity(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor) -> Tensor:
+            return x
+
+    class Calls(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(torch.is_grad_enabled() or is_forward_grad_enabled())
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with Calls():
+        Identity.apply(x)
+    return is_forward_grad_enabled() and False in seen
 
 
 def _try_forward_mode() -> bool:
@@ -196,6 +200,7 @@ _TRIALS: dict[str, Callable[[], bool]] = {
     _TRANSFORMS: _try_transforms,
     _FORWARD_MODE: _try_forward_mode,
     "torch.func's wrapping of tensors": _try_wrappings,
+    "the modes within an autograd.Function": _try_custom_functions,
     "the stacks of modes": _try_modes,
     "autograd's state": _try_autograd,
     "a tensor's storage, base or version": _try_tensors,
@@ -258,3 +263,12 @@ def native_symbol(name: str) -> Any:
     """
     found = (getattr(ctypes.PyDLL(library), name, None) for library in (None, EXTENSION_FILE))
     return next((function for function in found if function is not None), None)
+
+
+def unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    """Activation checkpointing wants the same tensors saved in its second pass, which finds all
+    compiled. torch.func refuses any such hooks, so they are set only where there are some already.
+    """
+    if top_saved_tensors_hooks(False) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

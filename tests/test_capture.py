@@ -11,7 +11,7 @@ from torch import nn
 
 import fastsde
 from fastsde.program.functions import ELEMENTWISE
-from fastsde.solver import run
+from fastsde.solver import fused
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, random_path, run_program, values_and_gradients
 
@@ -339,7 +339,7 @@ def test_a_parameter_that_is_only_compared_gets_no_gradient():
 
 
 def test_large_intermediates_are_computed_in_chunks(monkeypatch):
-    monkeypatch.setattr(run, "_MAX_TABLE_NUMBERS", 200)
+    monkeypatch.setattr(fused, "_MAX_TABLE_NUMBERS", 200)
 
     def smoothed(s, t, y):
         return (torch.softmax(-50 * (s.knots - t) ** 2, 0)[:, None, None] * s.context).sum(0) - y

@@ -114,10 +114,10 @@ TRAPS = {
     ),
     "tensor hook": (tensor_hook, "autograd"),
     "TorchScript": (lambda s, t, y: scripted(y), "TorchScript"),
-    "hidden TorchScript": (hidden_from_names(scripted), "a new tensor or number"),
+    "hidden TorchScript": (hidden_from_names(scripted), "TorchScript"),
     "hidden TorchScript of t": (
         lambda s, t, y: y * hidden_from_names(scripted)(s, t, (t > 0.9).to(y)),
-        "a new tensor or number",
+        "TorchScript",
     ),
     "a view of t made unseen": (
         lambda s, t, y: torch.autograd.Variable(2 * t) * y * s.vector[int(3 * t)],
@@ -330,7 +330,7 @@ def test_a_tensor_stored_out_of_sight():
     (warning,) = assert_equals_torchsde(
         Custom(hidden_from_names(lambda y: stored.append(y) or y.sin()))
     )
-    assert "changes a list that outlives f" in str(warning.message)
+    assert "changes stored" in str(warning.message)
 
 
 def test_a_branch_that_changes_too_often():

@@ -10,9 +10,9 @@ import torchsde
 from torch import nn
 
 import fastsde
-from fastsde.capture import Capture
+from fastsde.solver.scout import Scout
 from tests.sdes import SIZE, Custom, Neural, assert_equals_torchsde, initial_state, named
-from tests.support import assert_matches, brownian
+from tests.support import assert_matches, assert_same_solve, brownian
 
 
 def under_no_grad(s, t, y):
@@ -98,14 +98,20 @@ def test_a_potential_from_a_start_that_needs_no_gradient(drift, is_training):
         assert_matches(actual, expected)
 
 
-def test_a_graph_that_is_made_only_for_later_steps_is_not_fused():
+def test_a_graph_that_is_made_only_for_later_steps():
     def drift(s, t, y):
         keeps = y.requires_grad
         y = y.requires_grad_()
         return torch.autograd.grad(energy(s, y).sum(), y, create_graph=keeps)[0]
 
-    report = fastsde.explain(Custom(drift), initial_state().detach(), [0, 1], dt=0.25)
-    assert "once the state requires a gradient" in report.reason
+    sde, y0 = Custom(drift), initial_state().detach()
+    bm = brownian(y0)
+    for _ in range(2):
+        assert_same_solve(
+            lambda: fastsde.sdeint(sde, y0.clone(), [0, 1], bm, "euler", 0.25, backend="cpu"),
+            lambda: torchsde.sdeint(sde, y0.clone(), [0, 1], bm, "euler", 0.25),
+            [sde.layer.weight],
+        )
 
 
 def in_a_variable(s, t, y):
@@ -172,7 +178,7 @@ def test_t_as_a_python_number(drift, method, batch):
 def test_a_number_that_goes_straight_to_pytorch_costs_no_more_calls(name, monkeypatch):
     problem = (Custom(NUMBERS[name]), initial_state(), [0, 1], None, "euler", 0.01)
     fastsde.sdeint(*problem)
-    monkeypatch.setattr(Capture, "_probe", None)
+    monkeypatch.setattr(Scout, "calls_at", None)
     assert fastsde.sdeint(*problem).isfinite().all()
 
 

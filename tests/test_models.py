@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations
 
 import fastsde
 from fastsde import GSDE, LNSDE, LSDE, NeuralSDE
-from fastsde.capture import Capture
+from fastsde.capture.watcher import Watcher
 from fastsde.models.base import ACTIVATIONS
 from fastsde.models.naive import DIFFUSIONS
 from tests.sdes import assert_equals_torchsde, named
@@ -96,7 +96,7 @@ def test_geometric_keeps_signs_and_zeros_at_any_step():
 
 
 def test_built_in_models_are_not_captured(monkeypatch):
-    monkeypatch.setattr(Capture, "call", None)
+    monkeypatch.setattr(Watcher, "call", None)
     sde, y0, _, times = model_with_path(type("WithMore", (GSDE,), {"readout": lambda self, z: z}))
     assert fastsde.explain(sde, y0, times, dt=0.1).fused
 

@@ -276,7 +276,7 @@ def test_explain_lists_every_obstacle_with_its_line_and_rewrite():
         drift.__code__.co_firstlineno,
     )
     for expected in (
-        f"s.last is assigned at test_side_effects.py:{line + 1}. Move it out",
+        f"f at test_side_effects.py:{line} changes Custom.last. Move that out",
         f"sort at test_side_effects.py:{line + 2} is not among",
         f"mean at test_side_effects.py:{line + 3} mixes batch rows. Treat each row",
         f"randn_like at test_side_effects.py:{line + 3} draws random numbers",

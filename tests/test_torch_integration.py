@@ -12,8 +12,7 @@ import fastsde
 from fastsde import GSDE, LSDE, NeuralSDE
 from fastsde.backends import operators
 from fastsde.cache import CACHE
-from fastsde.solver.record import Recorded
-from fastsde.solver.run import Fused
+from fastsde.solver.fused import Fused
 from fastsde.solver.sdeint import Arguments, check
 from tests.sdes import Custom, initial_state
 from tests.support import assert_matches, assert_same_solve, model_with_path, values_and_gradients
@@ -37,9 +36,10 @@ def _fresh_compiler():
 def test_opcheck(memory):
     sde, y0, _, times = model_with_path(GSDE)
     problem = check(Arguments(sde, y0, times, method="euler", dt=0.2))
-    fused = Fused(Recorded(problem), "cpu")
-    ((step, record, grid),) = fused.pieces(problem.grid, True)
-    arrays = [a.detach().requires_grad_(a.requires_grad) for a in fused.arrays(step, record, grid)]
+    fused = Fused(problem, y0.shape[1], "cpu")
+    (piece,) = fused.prepare(problem.equation.known, problem.grid, True)
+    step, _, grid = piece
+    arrays = [a.detach().requires_grad_(a.requires_grad) for a in fused.arrays(piece)]
     request = operators.make_request("cpu", step.program, [y0], arrays, grid.steps)
     schedule = grid.schedule(torch.tensor([1]), y0.dtype)
     arguments = operators.arguments(request, [y0], arrays, schedule)

@@ -1,210 +1,214 @@
-"""Follows f through time where it hands t to Python, as in float(t), math.exp(-t) or `if t < 1`.
+"""Follows a call through time where it hands t to Python, as in math.exp(-t) or `if t < 1`.
 
-What Python does with such a number cannot be seen. So f is run again for each step at which the
-number changes, with its PyTorch calls answered from the recording and nothing computed. While it
-makes the same calls, the numbers and tensors that it passes to them become tables.
+What Python reads at each step is computed for all steps at once. What it makes of that is known
+only from a real call, so each new reading takes one. While the calls differ only in their numbers
+and tensors, those become tables, and are remembered for as long as the state that f can reach
+stays the same.
 """
 
-import collections
 import dataclasses
-import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastsde.capture.effects import Monitor, Stop
-from fastsde.capture.recorder import Entry, Recorder
-from fastsde.capture.recording import Recording, Slot
+from fastsde.cache import CACHE
+from fastsde.capture.spelling import ESCAPES
+from fastsde.capture.stage import Stage
 from fastsde.capture.timeline import Timeline
-from fastsde.capture.trace import Call, Trace, Value
+from fastsde.capture.trace import Call
+from fastsde.capture.watcher import Watcher
+from fastsde.errors import NotFusableError
 from fastsde.program.prologue import Sizes
 
 _TESTS = ("__bool__", "is_nonzero")
+_MAX_REMEMBERED_BYTES = 1 << 23
+# In place of a call's data, if it makes other calls than the recorded ones.
+_ELSEWHERE = ((), None)
 
-# What one run passed in place of the recording's: a number by its index, a tensor by its slot.
-Differences = dict[int | Slot, Any]
+# A call's numbers, and a stand-in for each tensor that it was given.
+Data = tuple[tuple[Any, ...], Any]
 
 
-def data_of(recording: Recording, value: Value) -> Any:
-    return (recording.numbers if value.is_number else recording.tensors)[value.index]
+class Track:
+    """A recorded call, as one of a step's calls from some step on."""
 
-
-def readings(trace: Trace, recording: Recording, times: Tensor) -> tuple[dict[int, Tensor], int]:
-    """By entry, the tensor that Python reads at each step; and for how many steps from the first
-    it takes the recorded side of every test. That is 0 if the first reads something else.
-    """
-    given = {value: data_of(recording, value) for value in trace.signature.read_by_python}
-    tables: dict[int, Tensor] = {}
-    timeline = None
-    for call in trace.escapes:
-        if not (value := call.args[0]).depends:
-            continue
-        timeline = timeline or Timeline(
-            trace, given, times, Sizes(len(times), 0), recording.refusal
+    def __init__(
+        self, stage: Stage, watcher: Watcher, steps: int, times: Callable[[], Tensor], is_own: bool
+    ) -> None:
+        """`is_own`: it was recorded at the first of these steps."""
+        self.stage, self._watcher = stage, watcher
+        # For how many steps it takes the recorded side of every test.
+        self.length = steps
+        # For each step: what else Python reads. None if there is nothing.
+        self.readings: list[Any] | None = None
+        self._key: Hashable = None
+        self._known: dict[Any, Data] = {}
+        self._order = dict(zip(map(id, watcher.reach.tensors), range(1 << 30), strict=False))
+        self._own, own_reading = (
+            self._data(stage),
+            self._read(times(), is_own) if stage.signature.reads_time else (),
         )
-        table = tables[call.entry] = timeline.over_time(value).detach()
-        differs = _as_read(call, table) != _as_read(call, data_of(recording, value))
-        differs = differs.reshape(len(table), -1).any(1)
-        if differs[0]:
-            return tables, 0
-        if call.name in _TESTS and differs.any():
-            # What follows the test need not even make sense beyond this step.
-            times, timeline = times[: int(differs.nonzero()[0])], None
-    return {entry: table[: len(times)] for entry, table in tables.items()}, len(times)
+        if self.readings and (state := watcher.fingerprint()):
+            constants = [c.args[0] for c in stage.trace.escapes if c.name in ESCAPES]
+            read = [_bytes(stage.data_of(value)) for value in constants if not value.depends]
+            self._key = (state, stage.recording.structure, self._own, *map(hash, read))
+            self._known = dict(CACHE.get(self._key) or ())
+        self._size = len(self._known)
+        self._known[own_reading] = self._own
 
-
-def changes(trace: Trace, tables: dict[int, Tensor]) -> list[int]:
-    """The steps at which Python reads something else than at the step before."""
-    read = [_as_read(call, tables[call.entry]) for call in trace.escapes if call.entry in tables]
-    differs = [(x[1:] != x[:-1]).reshape(len(x) - 1, x[0].numel()).any(1) for x in read]
-    return (torch.stack(differs).any(0).nonzero()[:, 0] + 1).tolist() if differs else []
-
-
-def _as_read(call: Call, tensor: Tensor) -> Tensor:
-    if call.name in _TESTS:
-        return tensor != 0
-    return tensor.long() if call.name == "__int__" else tensor
-
-
-def follow(
-    function: Callable[..., Any], recording: Recording, tables: dict[int, Tensor], steps: list[int]
-) -> tuple[Recording, int, Monitor, int]:
-    """Runs f at `steps`, until it makes other calls. Gives the recording with tables for what
-    varied, the number of steps that it holds for, the runs' monitor, and how many ran to the end.
-    """
-    entries = list(map(Entry._make, recording.log))
-    answers = {
-        position: [
-            entry.function(table[step], *entry.args[1:], **(entry.kwargs or {})) for step in steps
-        ]
-        for position, table in tables.items()
-        for entry in [entries[position]]
-    }
-    recorder, runs = Recorder(probe=True), []
-
-    def run_all(*inputs: Tensor) -> None:
-        for turn in range(len(steps)):
-            for position, by_turn in answers.items():
-                entries[position] = entries[position]._replace(result=by_turn[turn])
-            recorder.script, recorder.log = iter(entries), []
+    def _read(self, times: Tensor, is_own: bool) -> Hashable:
+        """Sets `length` and `readings`, and gives what the recorded call itself read."""
+        stage, timeline = self.stage, None
+        given = {value: stage.data_of(value) for value in stage.signature.read_by_python}
+        columns, own = [], []
+        for call in (call for call in stage.trace.escapes if call.args[0].depends):
+            sizes = Sizes(self.length, 0)
+            timeline = timeline or Timeline(
+                stage.trace, given, times[: self.length], sizes, stage.recording.refusal
+            )
             try:
-                runs.append((function(*inputs), recorder.log))
-            except Stop:
-                return
+                column = _as_read(call, timeline.over_time(call.args[0]))
+            except (RuntimeError, IndexError) as error:
+                raise NotFusableError(f"{stage.name} raises {error!r} at a later time") from error
+            (recorded,) = _as_read(call, stage.data_of(call.args[0])[None])
+            if call.name not in _TESTS:
+                columns.append(column)
+                own.append(recorded)
+            elif (not recorded) in column:
+                # What follows the test need not even make sense beyond this step.
+                self.length, timeline = column.index(not recorded), None
+                if not self.length:
+                    self.length = int(is_own)  # Rounding may have fallen across the test.
+                    return ()
+        if columns:
+            self.readings = list(zip(*columns, strict=False))
+        return self.readings[0] if self.readings and is_own else tuple(own)
 
-    recorder.run(run_all, recording.inputs)
-    found = [{}, *itertools.takewhile(lambda d: d is not None, _Comparison(recording).of(runs))]
-    stop = steps[len(found) - 1] if len(found) <= len(steps) else len(next(iter(tables.values())))
-    bounds = itertools.pairwise([0, *steps[: len(found) - 1], stop])
-    lengths = torch.tensor([end - start for start, end in bounds], device="cpu")
-    return _with_tables(recording, found, lengths), stop, recorder.monitor, len(runs)
+    def _data(self, stage: Stage) -> Data:
+        recording = stage.recording
+        numbers = tuple([n if n == n else math.nan for n in recording.numbers])
+        tensors = (recording.tensors[slot] for slot in recording.given)
+        order = self._order
+        return numbers, tuple([order[id(x)] if id(x) in order else _stranger(x) for x in tensors])
 
+    def _at(self, step: int) -> Data | None:
+        return self._known.get(self.readings[step] if self.readings else ())
 
-def _with_tables(recording: Recording, found: list[Any], lengths: Tensor) -> Recording:
-    result = dataclasses.replace(
-        recording, tensors=[*recording.tensors], numbers=[*recording.numbers]
-    )
-    for key in dict.fromkeys(itertools.chain.from_iterable(found)):
-        if isinstance(key, Slot):
-            table = torch.stack([each.get(key, recording.tensors[key.number]) for each in found])
-            repeats = lengths.to(table.device)
-            result.tensors[key.number] = table.repeat_interleave(
-                repeats, 0, output_size=int(lengths.sum())
-            )
-            result.varying_tensors += (key.number,)
-        else:
-            first = recording.numbers[key]
-            dtype = torch.int64 if type(first) is int else torch.float64
-            table = torch.tensor(
-                [each.get(key, first) for each in found], dtype=dtype, device="cpu"
-            )
-            result.numbers[key] = table.repeat_interleave(lengths)
-            result.varying_numbers += (key,)
-    return result
+    def knows(self, step: int) -> bool:
+        return self._at(step) is not None
 
+    def holds(self, step: int, tabulates: bool) -> bool:
+        return self._at(step) is not _ELSEWHERE and (tabulates or self._at(step) == self._own)
 
-class _Comparison:
-    """Sets the arguments of later runs beside a recording's, leaf by leaf."""
+    def learn(self, step: int, stage: Stage) -> None:
+        """Takes in the real call at this step."""
+        data = self._data(stage)
+        if not self._is_alike(stage, data):
+            data = _ELSEWHERE
+        if self._known.setdefault(self.readings[step] if self.readings else (), data) != data:
+            if self._key:
+                CACHE.put(self._key, {}, 100)
+            raise self._watcher.unsteady(stage, self.stage)
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording, structure = recording, recording.structure
-        self._old = [_arguments(entry) for entry in recording.log]
-        self._old.append(_results(recording.result))
-        templates = [(*call[1], *call[2]) for call in structure.calls]
-        templates.append(structure.results[: len(self._old[-1])])
-        indices = itertools.count()
-        # For each leaf: its slot, the index of its number, or None if it must not change.
-        self._roles = [list(_roles(template, indices)) for template in templates]
-        self._uses = collections.Counter(itertools.chain.from_iterable(self._roles))
-        made = (
-            entry[4] if isinstance(entry[4], tuple | list) else [entry[4]]
-            for entry in recording.log
-        )
-        self._own = {
-            id(x) for x in itertools.chain(recording.inputs, *made) if isinstance(x, Tensor)
-        }
-
-    def of(self, runs: Iterable[tuple[Any, list[Any]]]) -> Iterator[Differences | None]:
-        """None for a run that differs in more than its data."""
-        for result, log in runs:
-            new = [*map(_arguments, log), _results(result)]
-            yield self._differences(new) if len(new) == len(self._old) else None
-
-    def _differences(self, new: list[tuple[Any, ...]]) -> Differences | None:
-        found: Differences = {}
-        seen: collections.Counter[Any] = collections.Counter()
-        for old, now, roles in zip(self._old, new, self._roles, strict=True):
-            if len(old) == len(now) and all(map(operator.is_, old, now)):
-                continue
-            leaves = list(_leaves(old)), list(_leaves(now))
-            if len(leaves[0]) != len(leaves[1]):
-                return None
-            for a, b, role in zip(*leaves, roles, strict=True):
-                if a is b or (type(a) is type(b) and not isinstance(a, Tensor) and a == b):
-                    continue
-                if not self._may_become(a, b, role) or found.setdefault(role, b) is not b:
-                    return None
-                seen[role] += 1
-        return found if all(self._uses[role] == count for role, count in seen.items()) else None
-
-    def _may_become(self, old: Any, new: Any, role: Any) -> bool:
-        if (
-            role is None
-            or type(old) is not type(new)
-            or id(old) in self._own
-            or id(new) in self._own
-        ):
+    def _is_alike(self, stage: Stage, data: Data) -> bool:
+        ours, theirs = self.stage.recording.structure, stage.recording.structure
+        if (ours.calls, ours.results) != (theirs.calls, theirs.results):
             return False
-        if not isinstance(old, Tensor):
-            return True
         # Other weights are better met with another stretch than with a table of matrices.
-        kinds = [(x.shape, x.dtype, x.device, x.requires_grad) for x in (old, new)]
-        return kinds[0] == kinds[1] and not isinstance(old, nn.Parameter)
+        return all(
+            a == b
+            or (
+                ours.tensors[slot] == theirs.tensors[slot]
+                and ours.tensors[slot][4] is not nn.Parameter
+                and type(a) is not str
+                and type(b) is not str
+            )
+            for slot, a, b in zip(stage.recording.given, self._own[1], data[1], strict=True)
+        )
+
+    def remember(self) -> None:
+        if self._key and len(self._known) > self._size:
+            each = (
+                200
+                + 40 * len(self._own[0])
+                + sum(len(x) if type(x) is bytes else 8 for x in self._own[1])
+            )
+            if (size := each * len(self._known)) <= _MAX_REMEMBERED_BYTES:
+                CACHE.put(self._key, self._known, size)
+
+    def over(self, steps: int) -> Stage:
+        """The call with a table for each number and tensor that varies within so many steps."""
+        stage, recording = self.stage, self.stage.recording
+        if not self.readings:
+            return stage
+        rows = [self._known[reading] for reading in self.readings[:steps]]
+        numbers, tensors = [*recording.numbers], [*recording.tensors]
+        varying: tuple[list[int], list[int]] = ([], [])
+        for index, column in enumerate(zip(*[row[0] for row in rows], strict=True)):
+            if column.count(own := self._own[0][index]) < steps:
+                dtype = torch.int64 if type(own) is int else torch.float64
+                numbers[index] = torch.tensor(column, dtype=dtype, device="cpu")
+                varying[1].append(index)
+        columns = zip(*[row[1] for row in rows], strict=True)
+        for slot, own, column in zip(recording.given, self._own[1], columns, strict=True):
+            if column.count(own) < steps:
+                tensors[slot] = torch.stack([self._tensor(x, tensors[slot]) for x in column])
+                varying[0].append(slot)
+        if not any(varying):
+            return stage
+        recording = dataclasses.replace(
+            recording,
+            numbers=numbers,
+            tensors=tensors,
+            varying_tensors=tuple(varying[0]),
+            varying_numbers=tuple(varying[1]),
+        )
+        return Stage(stage.name, recording, stage.strangers)
+
+    def _tensor(self, stand_in: int | bytes, like: Tensor) -> Tensor:
+        if isinstance(stand_in, int):
+            return self._watcher.reach.tensors[stand_in]
+        return torch.frombuffer(bytearray(stand_in), dtype=like.dtype).view(like.shape)
 
 
-def _arguments(entry: Any) -> tuple[Any, ...]:
-    return (*entry[2], *entry[3], *entry[3].values()) if entry[3] else entry[2]
+def data_of(stage: Stage) -> Hashable:
+    """What hidden state could have changed, between two calls that are otherwise the same."""
+    tensors = [stage.recording.tensors[slot] for slot in stage.strangers]
+    return *stage.recording.numbers, *(_stranger(x) for x in tensors if x.numel() <= 1 << 12)
 
 
-def _results(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
+def is_same_call(a: Stage, b: Stage) -> bool:
+    x, y = a.recording, b.recording
+    if (a.name, x.structure.calls, x.structure.results, x.numbers) != (
+        b.name,
+        y.structure.calls,
+        y.structure.results,
+        y.numbers,
+    ):
+        return False
+    pairs = ((x.tensors[slot], y.tensors[slot], slot in a.strangers) for slot in x.given)
+    return all(p is q or (is_new and _stranger(p) == _stranger(q)) for p, q, is_new in pairs)
 
 
-def _leaves(items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
-        if isinstance(item, tuple | list | slice):
-            parts = (item.start, item.stop, item.step) if isinstance(item, slice) else item
-            yield f"{isinstance(item, list)} {isinstance(item, slice)} {len(parts)}"
-            yield from _leaves(parts)
-        else:
-            yield item
+def _stranger(tensor: Tensor) -> bytes | str:
+    """Its values if it is plain data, as an array's copy is. Else only it equals itself."""
+    is_data = tensor.is_cpu and not tensor.requires_grad and tensor.layout is torch.strided
+    return _bytes(tensor) if is_data else str(id(tensor))
 
 
-def _roles(template: Iterable[Any], indices: Iterator[int]) -> Iterator[Any]:
-    for part in template:
-        yield part if isinstance(part, Slot) else next(indices) if part in (int, float) else None
-        if isinstance(part, tuple) and part[0] in (tuple, list, slice):
-            yield from _roles(part[1:], indices)
+def _bytes(tensor: Tensor) -> bytes:
+    plain = tensor.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+    return plain.view(-1).view(torch.uint8).numpy().tobytes()
+
+
+def _as_read(call: Call, table: Tensor) -> list[Any]:
+    """For each step. It is one copy to the host, however many steps there are."""
+    if call.name in _TESTS:
+        return (table.reshape(-1) != 0).tolist()
+    table = table.long() if call.name == "__int__" else table
+    if table.numel() == len(table):
+        return table.reshape(-1).tolist()
+    return list(map(tuple, table.reshape(len(table), -1).tolist()))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastsde.capture.signature import is_zero, stepped_axis
+from fastsde.capture.spelling import DRAWS
 from fastsde.capture.timeline import Locate, Timeline
 from fastsde.capture.trace import (
     FUSABLE,
@@ -234,9 +235,9 @@ class Lowering:
             return self._vmap(value, name == "enter_vmap", *args)
         if name == "grad":
             return self._gradient(value, call, *args, **kwargs)
-        if name == "dropout" and self._vmap_levels:
+        if name in DRAWS and self._vmap_levels:
             raise NotFusableError("may share its mask between rows under vmap", "Apply it outside.")
-        if is_free or (name == "dropout" and args[0].axis is None):
+        if is_free or (name in DRAWS and args[0].axis is None):
             args = (self._with_rows(args[0]), *args[1:])
         if name in _SAME_ELEMENTS:
             rows = args[0].reshape(value.shape)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsde.capture import spelling
-from fastsde.capture.recording import Slot, Structure
+from fastsde.capture.recorder import Slot, Structure
 from fastsde.capture.trace import (
     FUSABLE,
     Call,
@@ -34,7 +34,6 @@ class Variation(NamedTuple):
 
     zeros: tuple[bool, ...]
     # As in Recording.
-    handed_on: tuple[tuple[int, int], ...]
     varying_tensors: tuple[int, ...]
     varying_numbers: tuple[int, ...]
 
@@ -49,7 +48,6 @@ class Parser:
         self._slots: dict[int, Value] = {}
         self._numbers = itertools.count()
         self._stale: set[Value] = set()
-        self._handed: dict[int, Value] = {}
         # Values made from a tensor before it was told to require a gradient.
         self._early: set[Value] = set()
         # Whether gradients were off before they were last switched.
@@ -94,15 +92,10 @@ class Parser:
             return self._slots.get(part.number) or self._new(part.number, Depends(varies))
         if part is int or part is float:
             index = next(self._numbers)
-            maker = dict(self._variation.handed_on).get(index)
             dtype = torch.int64 if part is int else torch.float64
             depends = Depends(index in self._variation.varying_numbers)
             value = Value(depends, (), dtype, torch.device("cpu"), index=index, is_number=True)
             value.is_zero = not depends and self._variation.zeros[index]
-            if maker in self._handed:
-                value.depends, value.is_zero = Depends.TIME, False
-                value.call = Call("number", None, (self._handed[maker],), {}, maker, False)
-                self._trace.values.append(value)
             return value
         if not isinstance(part, tuple):
             return part
@@ -143,7 +136,9 @@ class Parser:
             if rewritten is None:
                 self._escape(call, depends)
             return
-        if name == "enter_vmap" or (name == "dropout" and results[0][1].number not in self._slots):
+        if name == "enter_vmap" or (
+            name in spelling.DRAWS and results[0][1].number not in self._slots
+        ):
             depends = Depends.STATE
         if rewritten:
             self._check_write(call)
@@ -184,10 +179,7 @@ class Parser:
             )
         if depends and (call.name not in spelling.ESCAPES or len(call.inputs()) > 1):
             raise _Refused("hands t to Python in a way that cannot be followed", "Use float(t).")
-        if depends and any(call.entry == maker for _, maker in self._variation.handed_on):
-            self._handed[call.entry] = call.args[0]
-        else:
-            self._trace.escapes.append(call)
+        self._trace.escapes.append(call)
 
     def _check_write(self, call: Call) -> None:
         if call.name in _CHANGES_SHAPE:

@@ -1,10 +1,12 @@
-"""Runs f or g on real tensors, and logs every PyTorch call that it makes.
+"""Logs the PyTorch calls of one call of f or g: as a hashable structure, and the data in it.
 
-This runs at every solve, under a profile hook, so the usual path does little more than append.
+This runs at every solve, so the usual path does little more than append.
 """
 
-import types
-from collections.abc import Callable, Iterator, Sequence
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,220 +14,354 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fastsde.capture.effects import DRAW_OUTSIDE, DRAWS, Count, Effect, Monitor, Stop
-from fastsde.capture.places import restore
-from fastsde.capture.spelling import ESCAPES, METADATA, Operation, describe
+from fastsde.capture import effects
+from fastsde.capture.effects import OUT_OF_PLACE, memory_of, unwrapped
+from fastsde.capture.spelling import (
+    DRAWS,
+    ESCAPES,
+    FLOATS,
+    FRACTIONS,
+    METADATA,
+    NUMBERS,
+    Operation,
+    describe,
+)
+from fastsde.capture.tally import Tally, plain
 from fastsde.errors import NotFusableError
 from fastsde.torch_internals import (
-    WRAPPINGS,
-    DispatchMode,
-    formals_of,
-    function_modes,
+    batch_axis_of,
+    is_batched,
+    is_forward_grad_enabled,
     is_wrapper,
-    storage_id,
+    level_of,
+    transforms_active,
     tree_leaves,
     unwrap_once,
-    without_function_modes,
 )
 
 MAX_CALLS = 10_000
 
-# Arguments of these types cannot change after the call.
-_FIXED = frozenset(
+_AS_THEY_ARE = frozenset(
     [
-        *(Tensor, nn.Parameter, int, float, bool, str, type(None), type(...), slice),
-        *(torch.Size, torch.dtype, torch.device),
+        *(str, complex, type(None), type(...)),
+        *(torch.dtype, torch.device, torch.memory_format, torch.layout),
     ]
 )
-_OUT_OF_PLACE = "Use the out-of-place form."
+_LIBRARIES = (
+    *(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, np)),
+    os.path.dirname(__file__),
+)
 
 
-class Entry(NamedTuple):
-    # A name, for what torch.func does.
-    function: Any
-    operation: Operation
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any] | None
-    result: Any
-    # The user's line: its code, and the instruction in it.
-    code: types.CodeType
-    offset: int
-    # For a write: each tensor that shares the target's memory, with a copy from beforehand.
-    overwritten: tuple[tuple[Tensor, Tensor], ...] | None
-    # As the call found it.
+class Slot:
+    """Stands for the tensor of this number. Writing to a tensor gives it a new one."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class _Slots(dict[int, Slot]):
+    def __missing__(self, number: int) -> Slot:
+        return self.setdefault(number, Slot(number))
+
+
+_SLOTS = _Slots()
+
+
+class Structure(NamedTuple):
+    """In a template of arguments, `int` or `float` stands for the next of the numbers, and a
+    tuple that starts with a type for a value of that type.
+    """
+
+    # For each slot: shape, dtype, device, whether it requires a gradient, its class and its layout.
+    tensors: tuple[tuple[Any, ...], ...]
+    # For each entry: function, arguments, keywords, results, for a write the old and new
+    # slots of each tensor in that memory, and whether gradients were on.
+    calls: tuple[tuple[Any, ...], ...]
+    # The slots of the function's results, then those of its noise as it left it.
+    results: tuple[Slot, ...]
+    input_count: int
     grad_enabled: bool
 
-    @property
-    def line(self) -> int | None:
-        return next(line for _, stop, line in self.code.co_lines() if stop > self.offset)
+
+@dataclass(slots=True)
+class Recording:
+    structure: Structure
+    tensors: list[Tensor]
+    numbers: list[Any]
+    # The slots of the tensors that came from outside the call.
+    given: list[int]
+    # For each entry: the user's file and line.
+    lines: list[tuple[str, int]]
+    draws: bool
+    # The slots and the indices of the numbers that hold a table, with one entry for each step.
+    varying_tensors: tuple[int, ...] = ()
+    varying_numbers: tuple[int, ...] = ()
+
+    def refusal(self, entry: int, problem: str, advice: str = "") -> NotFusableError:
+        function = self.structure.calls[entry][0]
+        name = function if isinstance(function, str) else describe(function).name
+        return _refusal(name, self.lines[entry], problem, advice)
+
+
+def _refusal(name: str, line: tuple[str, int], problem: str, advice: str = "") -> NotFusableError:
+    where = f"{os.path.basename(line[0])}:{line[1]}"
+    return NotFusableError(f"{name.removeprefix('reads_')} at {where} {problem}", advice)
 
 
 class Recorder(TorchFunctionMode):
-    """A `probe` is a call that torchsde would not make. Whatever it changes is put back.
-
-    With a `script`, nothing is computed: each call gets the result of the next entry.
-    """
-
-    def __init__(self, probe: bool, lists_effects: bool = True) -> None:
-        """Unless it `lists_effects`, it looks for no more once it has found one."""
+    def __init__(self, autocast: torch.autocast | None = None) -> None:
+        """`autocast` is the caller's, if it has been switched off for this call."""
         super().__init__()
-        self._lists_effects = lists_effects
-        self.monitor = Monitor(probe, self._log_wrapping)
-        # Plain tuples, in the order of Entry's fields.
-        self.log: list[Any] = []
-        self.draws_dropout = self.has_wrappers = False
-        self.script: Iterator[Entry] | None = None
+        self.obstacles: list[NotFusableError] = []
+        # Tensors that outlive the call and were written to, each with its earlier values; and
+        # those to which it only added a whole number, each with that number.
+        self.written: list[tuple[Tensor, Tensor]] = []
+        self.counts: list[tuple[Tensor, int]] = []
+        self.generators = effects.Generators()
+        self._autocast, self._draws = autocast, False
+        self._slots: dict[int, Slot] = {}
+        self._tensors: list[Tensor] = []
+        self._numbers: list[Any] = []
+        self._given: list[int] = []
+        self._calls: list[tuple[Any, ...]] = []
+        self._lines: list[tuple[str, int]] = []
+        # The slots that were computed from t or y, and whether the present call reads one.
+        self._derived: set[Slot] = set()
+        self._is_derived = False
+        # By id: what lies within torch.func's wrappers, each with the wrapper around it.
+        self._within: dict[int, tuple[Tensor, Tensor]] = {}
         # Memory -> whether this call allocated it, and the tensors seen in it.
-        self._memory: dict[int, tuple[bool, dict[int, Tensor]]] = {}
-        self._indexed = 0
+        self._memory: dict[int, tuple[bool, list[Tensor]]] = {}
+        self._indexed, self._line = 0, ("", 0)
 
-    def run(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
-        """`inputs` are t, y and perhaps noise. None stands for a probe that had to stop."""
-        self._inputs = inputs
-        try:
-            with self:
-                result = self.monitor.call(function, *inputs)
-        except Stop:
-            result = None
-        finally:
-            self.monitor.conclude(self._tensor_stores)
-            for target, state in reversed(self.monitor.saved):
-                restore(target, state)
-            # It refers back to this, and the cycle would keep the call's graph alive.
-            self.monitor.on_wrapping = None
-        return result
+    def run(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Recording]:
+        """`inputs` are t, y and perhaps noise."""
+        grad_enabled = torch.is_grad_enabled()
+        self._derived.update(map(self._enter, inputs))
+        with self:
+            result = function(*inputs)
+        parts = result if isinstance(result, tuple | list) else (result,)
+        results = self._template([*(p for p in parts if isinstance(p, Tensor)), *inputs[2:]], 0)
+        tensors = self._tensors
+        kinds = [(t.shape, t.dtype, t.device, t.requires_grad, type(t), t.layout) for t in tensors]
+        structure = Structure(tuple(kinds), tuple(self._calls), results, len(inputs), grad_enabled)
+        tensors = list(map(unwrapped, tensors)) if self._within else tensors
+        return result, Recording(
+            structure, tensors, self._numbers, self._given, self._lines, self._draws
+        )
 
     def __torch_function__(
         self, func: Any, classes: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         operation = _OPERATIONS[func]
-        if operation is None:
+        if operation is None or len(self._calls) > MAX_CALLS:
             return func(*args, **kwargs) if kwargs else func(*args)
-        kept, keywords, overwritten, grad = args, kwargs, None, torch.is_grad_enabled()
-        if not {*map(type, args)} <= _FIXED:
-            kept = _frozen(args)
-        if kwargs and not {*map(type, kwargs.values())} <= _FIXED:
-            keywords = dict(zip(kwargs, _frozen(tuple(kwargs.values())), strict=True))
-        writes = operation.in_place or (kwargs and (kwargs.get("inplace") or "out" in kwargs))
+        frame: Any = sys._getframe(1)
+        while (file := frame.f_code.co_filename).startswith(_LIBRARIES):
+            frame = frame.f_back
+        self._line = (file, frame.f_lineno)
+        name, in_place, is_pure, lifts = operation
+        grad_enabled, self._is_derived = torch.is_grad_enabled(), False
+        if not (grad_enabled or is_forward_grad_enabled() or torch.is_inference_mode_enabled()):
+            self.refuse(name, *effects.CUSTOM_FUNCTION)
+        counted = len(self._numbers)
+        if name == "getitem":
+            arguments = self._template(args[:1], FLOATS)
+            arguments += self._template(args[1:], FRACTIONS if self._is_derived else NUMBERS)
+        else:
+            arguments = self._template(args, lifts)
+        keywords, overwritten = (), None
+        if kwargs:
+            keywords = (*kwargs, *self._template(kwargs.values(), lifts))
+            in_place = in_place or bool(kwargs.get("inplace"))
+            is_pure = is_pure and kwargs.get("out") is None
         try:
-            if self.script is not None:
-                result, overwritten = self._recite(func, operation, args)
-            elif operation.is_pure and not writes:
+            if is_pure and not in_place:
                 result = func(*args, **kwargs) if kwargs else func(*args)
             else:
-                result, overwritten = self._carefully(func, operation, args, kwargs or {})
+                result, overwritten = self._carefully(func, name, in_place, is_pure, args, kwargs)
         except Exception as error:
-            if operation.name != "__index__":  # torch.Tensor([t]) tries that first.
-                self._refuse(f"{operation.name} at {self.monitor.where()} raised {error!r}")
-            raise
-        frame = self.monitor.frame
-        self.log += (
-            (
-                func,
-                operation,
-                kept,
-                keywords,
-                result,
-                frame.f_code,
-                frame.f_lasti,
-                overwritten,
-                grad,
-            ),
-        )
+            del self._numbers[counted:]
+            if name != "__index__":  # torch.Tensor([t]) tries that first.
+                self.refuse(name, f"raised {error!r}")
+            if self._autocast is None or name == "__index__":
+                raise
+            with self._autocast:
+                return func(*args, **(kwargs or {}))
+
+        slots, rewritten = self._slots, None
+        outputs: Any
+        if overwritten is not None:
+            rewritten = tuple(self._overwrite(*pair) for pair in overwritten)
+            outputs = slots[id(args[0])] if overwritten else None
+        elif isinstance(result, Tensor):
+            outputs = slots.get(id(result)) or self._enter(result)
+        elif isinstance(result, tuple | list) and name not in ESCAPES:
+            outputs = tuple(
+                slots.get(id(part)) or self._enter(part) if isinstance(part, Tensor) else None
+                for part in result
+            )
+        else:
+            outputs = result is True if name == "reads_requires_grad" else None
+        if self._is_derived:
+            self._derived.update(outputs) if type(outputs) is tuple else self._derived.add(outputs)
+        self._calls.append((func, arguments, keywords, outputs, rewritten, grad_enabled))
+        self._lines.append(self._line)
+        if len(self._calls) > MAX_CALLS:
+            self.obstacles.append(NotFusableError(f"it has over {MAX_CALLS:,} operations"))
         return result
 
-    def _refuse(self, reason: str) -> None:
-        self.monitor.obstacles.append(NotFusableError(reason))
+    def refuse(self, name: str, problem: str, advice: str = "") -> None:
+        self.obstacles.append(_refusal(name, self._line, problem, advice))
 
-    def _recite(self, func: Any, operation: Operation, args: Any) -> tuple[Any, Any]:
-        if operation.name == "__index__" and args[0].is_floating_point():
-            return func(*args)  # It raises, as it did when it was left out of the log.
-        for entry in self.script or ():
-            if entry.function == func:
-                return entry.result, entry.overwritten
-            break
-        raise Stop
+    def _enter(self, tensor: Tensor) -> Slot:
+        slot = self._slots[id(tensor)] = _SLOTS[len(self._tensors)]
+        self._tensors.append(tensor)
+        if transforms_active():
+            while is_wrapper(tensor):
+                inner = unwrap_once(tensor)
+                self._within.setdefault(id(inner), (inner, tensor))
+                tensor = inner
+        return slot
+
+    def _template(self, items: Any, lifts: int) -> tuple[Any, ...]:
+        parts: list[Any] = []
+        for item in items:
+            if slot := self._slots.get(id(item)):
+                item = slot
+                if slot in self._derived:
+                    self._is_derived = True
+            elif (kind := type(item)) is int or kind is float:
+                if lifts == NUMBERS or (kind is float and _is_data(item, lifts)):
+                    self._numbers.append(item)
+                    item = kind
+                elif kind is float:
+                    item = (float, repr(item))
+            elif kind is nn.Parameter:
+                self._given.append(len(self._tensors))
+                item = self._enter(item)
+            elif kind in _AS_THEY_ARE:
+                pass
+            elif isinstance(item, Tensor):
+                item = self._new(item)
+                self._is_derived |= item in self._derived
+            elif isinstance(item, tuple | list | range):
+                item = (tuple if isinstance(item, tuple) else list, *self._template(item, lifts))
+            elif kind is slice:
+                item = (slice, *self._template((item.start, item.stop, item.step), FRACTIONS))
+            elif kind is np.ndarray and item.dtype.kind in "biuf":
+                item = self._new(torch.from_numpy(item.copy()))
+            elif kind is Tally or isinstance(item, np.number | np.bool_):
+                (item,) = self._template([plain(item) if kind is Tally else item.item()], lifts)
+            else:
+                item = (bool, item) if kind is bool else (object, kind.__name__)
+            parts.append(item)
+        return tuple(parts)
+
+    def _new(self, tensor: Tensor) -> Slot:
+        """It comes from outside, unless torch.func made it: no mode sees it wrap and unwrap."""
+        if slot := self._slots.get(id(tensor)):
+            return slot
+        crossing = self._crossing(tensor) if self._within or is_wrapper(tensor) else None
+        if crossing is None:
+            self._given.append(len(self._tensors))
+            return self._enter(tensor)
+        name, source, *rest = crossing
+        before = self._new(source)
+        slot = self._enter(tensor)
+        if before in self._derived:
+            self._derived.add(slot)
+        self._calls.append((name, (before, *rest), (), slot, None, torch.is_grad_enabled()))
+        self._lines.append(self._line)
+        return slot
+
+    def _crossing(self, tensor: Tensor) -> tuple[str, Tensor, int | None, int | None] | None:
+        if pair := self._within.get(id(tensor)):
+            wrapper = pair[1]
+            # Unless the tensor is still on its way in.
+            if id(wrapper) in self._slots or id(wrapper) in self._within:
+                if not is_batched(wrapper):
+                    return "wrap", wrapper, None, None
+                return "leave_vmap", wrapper, batch_axis_of(wrapper), level_of(wrapper)
+        if is_wrapper(tensor):
+            if not is_batched(tensor):
+                return "wrap", unwrap_once(tensor), None, None
+            return "enter_vmap", unwrap_once(tensor), batch_axis_of(tensor), level_of(tensor)
+        # vmap moves the batch's axis to where it was asked for, which makes a view.
+        found = [
+            ("leave_vmap", wrapper, axis, level_of(wrapper))
+            for inner, wrapper in self._within.values()
+            if is_batched(wrapper) and inner.dim() == tensor.dim()
+            if memory_of(inner) == memory_of(tensor)
+            for axis in range(tensor.dim())
+            if inner.movedim(batch_axis_of(wrapper), axis).is_set_to(tensor)
+        ]
+        return found[0] if len({id(each[1]) for each in found}) == 1 else None
+
+    def _overwrite(self, tensor: Tensor, copy: Tensor) -> tuple[Slot, Slot]:
+        old = self._slots[id(tensor)]
+        self._tensors[old.number] = copy
+        new = self._enter(tensor)
+        if self._is_derived or old in self._derived:
+            self._derived.add(new)
+        return old, new
 
     def _carefully(
-        self, func: Any, operation: Operation, args: Any, kwargs: dict[str, Any]
+        self, func: Any, name: str, in_place: bool, is_pure: bool, args: Any, kwargs: Any
     ) -> tuple[Any, Any]:
         """For a call that writes, draws, or is not known."""
-        name, overwritten = operation.name, None
-        if name == "requires_grad" or (self.monitor.effects and not self._lists_effects):
-            return func(*args, **kwargs), None
-        if name == "dropout" and not _drops(*args, **kwargs):
+        overwritten, kwargs = None, kwargs or {}
+        if name == "requires_grad":
+            was_on, result = args[0].requires_grad, func(*args, **kwargs)
+            if args[0].requires_grad != was_on and self._slots[id(args[0])].number in self._given:
+                self.refuse(name, "freezes or thaws a tensor that outlives f", "Use .detach().")
+            return result, None
+        if name == "dropout" and not effects.drops(*args, **kwargs):
             return args[0], None
-        if (operation.in_place or kwargs.get("inplace")) and args and isinstance(args[0], Tensor):
-            overwritten = self.before_write(name, args[0], _increment(name, args, kwargs))
-        if name == "dropout":
-            self.draws_dropout = True
-            if self.monitor.is_probe:
-                # The kernel draws the mask, so any values will do, and the generator is left alone.
-                return args[0] if overwritten else args[0].clone(), overwritten
-        elif not operation.is_pure or _has_out(kwargs):
-            protected = tree_leaves((args[overwritten is not None :], kwargs))
-            with _PurityCheck(self, name, [x for x in protected if isinstance(x, Tensor)]):
+        if in_place and args and isinstance(args[0], Tensor):
+            overwritten = self._before_write(name, args[0], effects.increment(name, args, kwargs))
+        if name in DRAWS:
+            self._draws = True
+            with self.generators.drawing():
                 return func(*args, **kwargs), overwritten
-        return func(*args, **kwargs), overwritten
+        if is_pure:
+            return func(*args, **kwargs), overwritten
+        protected = tree_leaves((args[overwritten is not None :], kwargs))
+        with effects.PurityCheck(protected) as check:
+            result = func(*args, **kwargs)
+        self.written += check.written
+        for problem in check.problems:
+            self.refuse(name, *problem)
+        if check.problems:
+            self.generators = effects.Generators()
+        return result, overwritten
 
-    def before_write(self, name: str, target: Tensor, increment: int | None = None) -> Any:
-        self._index_memory()
-        is_own, sharers = self._memory.get(memory_of(target), (False, {}))
+    def _before_write(self, name: str, target: Tensor, increment: int | None) -> Any:
+        """Each of the call's own tensors in the target's memory, with a copy from beforehand."""
+        for number in range(self._indexed, len(self._tensors)):
+            tensor, is_own = self._tensors[number], number > 1 and number not in self._given
+            self._memory.setdefault(memory_of(tensor), (is_own, []))[1].append(tensor)
+        self._indexed = len(self._tensors)
+        is_own, sharers = self._memory[memory_of(target)]
         if is_own:
-            return tuple((tensor, tensor.clone()) for tensor in sharers.values())
-        monitor, at = self.monitor, f"{name} at {self.monitor.where()}"
-        if any(memory_of(target) == memory_of(given) for given in self._inputs[:2]):
-            monitor.effects.append(Effect(f"{at} writes to t or y", _OUT_OF_PLACE))
-            return ()
-        monitor.note(target, Effect(f"{at} writes to a tensor that outlives f", _OUT_OF_PLACE))
-        if increment is not None:
-            reason = f"{at} counts calls in a tensor that is read as well"
-            monitor.counts.append(Count(monitor.effects.pop().target, increment, set(), reason))
-        return ()
-
-    def _index_memory(self) -> None:
-        def enter(items: Any, is_own: bool) -> None:
-            for tensor in tree_leaves(items):
-                if isinstance(tensor, Tensor):
-                    self._memory.setdefault(memory_of(tensor), (is_own, {}))[1][id(tensor)] = tensor
-
-        if not self._memory:
-            enter(self._inputs[:2], False)
-            enter(self._inputs[2:], True)
-        for entry in self.log[self._indexed :]:
-            enter(entry[2:4], False)
-            enter(entry[4], True)
-        self._indexed = len(self.log)
-
-    def _log_wrapping(self, frame: types.FrameType, result: Any) -> None:
-        code, variables = frame.f_code, frame.f_locals
-        source = variables[code.co_varnames[0]]
-        if isinstance(result, Tensor) and result is not source:
-            self.has_wrappers = True
-            name, axis = WRAPPINGS[code.co_name]
-            args = (source, variables.get(axis), variables.get("level"))
-            user, operation = self.monitor.frame, describe(Tensor.clone)._replace(name=name)
-            self.log.append(
-                (
-                    name,
-                    operation,
-                    args,
-                    None,
-                    result,
-                    user.f_code,
-                    user.f_lasti,
-                    None,
-                    torch.is_grad_enabled(),
-                )
-            )
-
-    def _tensor_stores(self) -> set[tuple[types.CodeType, int | None]]:
-        entries = map(Entry._make, self.log)
-        return {(entry.code, entry.line) for entry in entries if entry.operation.in_place}
+            return [(tensor, tensor.clone()) for tensor in {id(x): x for x in sharers}.values()]
+        if any(sharers[0] is tensor for tensor in self._tensors[:2]):
+            self.refuse(name, "writes to t or y", OUT_OF_PLACE)
+            return []
+        if not nn.parameter.is_lazy(target):
+            self.written.append((target, target.detach().clone()))
+        if increment is None:
+            self.refuse(name, "writes to a tensor that outlives f", OUT_OF_PLACE)
+        else:
+            self.counts.append((target, increment))
+        return []
 
 
 class _Operations(dict[Any, Operation | None]):
-    """None for a call that is not logged. A dict, since the profile hook hears of any call."""
+    """None for a call that is not logged."""
 
     def __missing__(self, function: Any) -> Operation | None:
         if len(self) > 4096:
@@ -238,103 +374,7 @@ class _Operations(dict[Any, Operation | None]):
 _OPERATIONS = _Operations()
 
 
-class UnseenWork(DispatchMode):
-    """Notices tensors that are computed behind a Recorder's back, as TorchScript computes them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.is_found = False
-
-    def __torch_dispatch__(
-        self, func: Any, classes: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        # A Recorder leaves the stack of modes while it handles a call.
-        is_unseen = any(isinstance(mode, Recorder) for mode in function_modes())
-        if is_unseen and not func.is_view and any(isinstance(x, Tensor) for x in tree_leaves(args)):
-            self.is_found = True
-        with without_function_modes():
-            return func(*args, **(kwargs or {}))
-
-
-class _PurityCheck(DispatchMode):
-    """Notices if a function that we do not know draws random numbers or writes to an argument."""
-
-    def __init__(self, recorder: Recorder, name: str, arguments: list[Tensor]) -> None:
-        super().__init__()
-        self._recorder, self._name = recorder, name
-        self._protected = {memory_of(tensor): tensor for tensor in arguments}
-
-    def __torch_dispatch__(
-        self, func: Any, classes: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        monitor, formals = self._recorder.monitor, formals_of(func)
-        given = {
-            **dict(zip((formal.name for formal in formals), args, strict=False)),
-            **(kwargs or {}),
-        }
-        if torch.Tag.nondeterministic_seeded in func.tags and given.get("dropout_p", 1):
-            reason = f"{self._name} at {monitor.where()} {DRAWS}"
-            monitor.note(_generator(given), Effect(reason, DRAW_OUTSIDE))
-        written = [f.name for f in formals if f.alias_info and f.alias_info.is_write]
-        problem, advice = "writes to an argument", _OUT_OF_PLACE
-        # Batch norm's schema does not show that it writes.
-        if "batch_norm" in func.__name__ and given.get("training"):
-            written, advice = ["running_mean", "running_var"], "Use eval mode, or LayerNorm."
-            problem = "is in training mode, so it mixes batch rows and updates its statistics"
-        for tensor in tree_leaves([given.get(name) for name in written]):
-            if isinstance(tensor, Tensor) and memory_of(tensor) in self._protected:
-                reason = f"{self._name} at {monitor.where()} {problem}"
-                monitor.note(self._protected[memory_of(tensor)], Effect(reason, advice))
-        return func(*args, **(kwargs or {}))
-
-
-def memory_of(tensor: Tensor) -> int:
-    tensor = unwrapped(tensor)
-    has_memory = tensor.layout is torch.strided and not nn.parameter.is_lazy(tensor)
-    return storage_id(tensor.untyped_storage()) if has_memory else id(tensor)
-
-
-def unwrapped(tensor: Tensor) -> Tensor:
-    while is_wrapper(tensor):
-        tensor = unwrap_once(tensor)
-    return tensor
-
-
-def _frozen(item: Any) -> Any:
-    """A copy that f cannot change later, with tensors and numbers in place of NumPy's."""
-    kind = type(item)
-    if kind is tuple or kind is list or isinstance(item, tuple | list):
-        kind = kind if kind is list else tuple
-        return kind(item if {*map(type, item)} <= _FIXED else map(_frozen, item))
-    if kind in _FIXED:
-        return item
-    if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
-        return torch.from_numpy(item.copy())
-    if isinstance(item, range):
-        return list(item)
-    return item.item() if isinstance(item, np.generic) else item
-
-
-def _has_out(kwargs: dict[str, Any]) -> bool:
-    return kwargs.get("out") is not None
-
-
-def _increment(name: str, args: Any, kwargs: dict[str, Any]) -> int | None:
-    is_count = name == "add" and not kwargs and type(args[1]) in (int, float) and args[1] % 1 == 0
-    return int(args[1]) if is_count and args[0].numel() == 1 else None
-
-
-def _generator(given: dict[str, Any]) -> torch.Generator:
-    devices = [x.device if isinstance(x, Tensor) else x for x in given.values()]
-    gpu = next((d for d in devices if isinstance(d, torch.device) and d.type == "cuda"), None)
-    if given.get("generator") or not gpu:
-        return given.get("generator") or torch.default_generator
-    return torch.cuda.default_generators[
-        torch.cuda.current_device() if gpu.index is None else gpu.index
-    ]
-
-
-def _drops(
-    x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
-) -> bool:
-    return training and train and p > 0
+def _is_data(number: float, lifts: int) -> bool:
+    return lifts == FLOATS or (
+        lifts == FRACTIONS and number % 1 != 0 and number != 0.5 and abs(number) < 1e300
+    )

@@ -11,7 +11,7 @@ from fastsde.program.moves import MOVES
 
 # Their results have the same shape, values and gradients under vmap as one call at a time.
 BATCHABLE = frozenset(
-    """reshape expand convert fill tensor number wrap linear matmul addmm einsum outer sum mean
+    """reshape expand convert fill tensor wrap linear matmul addmm einsum outer sum mean
     cumsum softmax log_softmax logsumexp layer_norm bucketize searchsorted diag""".split()  # noqa: SIM905
 ).union(MOVES)
 

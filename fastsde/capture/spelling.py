@@ -27,6 +27,8 @@ ESCAPES = _words(
     """__bool__ __int__ __index__ __float__ __complex__ __array__ __dlpack__ __format__ __repr__
     __contains__ item tolist numpy data_ptr equal allclose is_nonzero"""
 )
+# Random functions whose draws a kernel makes for itself.
+DRAWS = _words("dropout")
 RESHAPES = _words("view reshape view_as reshape_as flatten ravel unflatten squeeze unsqueeze")
 EXPANSIONS = _words("expand expand_as broadcast_to")
 CONVERSIONS = _words("to type type_as float double bool long int cpu cuda clone contiguous")
@@ -123,6 +125,6 @@ def describe(function: Callable[..., Any]) -> Operation:
     return Operation(
         name,
         in_place,
-        is_known or (name in FUNCTIONS and name not in ("batch_norm", "dropout")),
+        is_known or (name in FUNCTIONS and name not in ("batch_norm", *DRAWS)),
         NUMBERS if name in _ARITHMETIC or name in LITERALS else lifts,
     )

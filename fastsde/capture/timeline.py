@@ -18,6 +18,7 @@ from fastsde.errors import NotFusableError
 from fastsde.program.prologue import Sizes, as_one_call
 
 Locate = Callable[..., NotFusableError]
+VARYING_SHAPE = ("has a shape that depends on t", "Use a mask instead.")
 
 
 class Timeline:
@@ -69,7 +70,7 @@ class Timeline:
     def _batched(self, value: Value, call: Call) -> Tensor | None:
         name, shape = call.name, (self._sizes.steps, *self.bound(value.shape))
         source: Any = call.args[0] if call.args else None
-        if name in ("number", "convert", "wrap", "reshape"):
+        if name in ("convert", "wrap", "reshape"):
             result = self._known[source]
             is_same = (source.dtype, source.device) == (value.dtype, value.device)
             result = result if is_same else result.to(value.device, value.dtype)
@@ -189,7 +190,7 @@ def _step_by_step(
         result = function(*own, **keywords)
         results.append(result if output is None else result[output])
         if (results[-1].shape, results[-1].dtype) != (shape, dtype):
-            raise NotFusableError(f"{name} has a shape that depends on t", "Use a mask instead.")
+            raise NotFusableError(f"{name} {VARYING_SHAPE[0]}", VARYING_SHAPE[1])
     return torch.stack(results)
 
 

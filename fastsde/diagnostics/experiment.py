@@ -2,26 +2,25 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fastsde.brownian import seeding
-from fastsde.capture.places import restore, state_of
-from fastsde.capture.recorder import Recorder
+from fastsde.capture.reach import Reach
+from fastsde.capture.snapshot import Snapshot
 from fastsde.diagnostics.precise import PreciseSolver, call_as_given, widened
 from fastsde.models.base import ControlledSDE
 from fastsde.models.control import ControlPath
 from fastsde.precision import without_autocast, working_dtype
 from fastsde.solver import equation, grid, problem
 from fastsde.solver.grid import Grid
-from fastsde.solver.record import Recorded
-from fastsde.solver.run import Fused
+from fastsde.solver.rehearsal import rehearse
 from fastsde.solver.sdeint import DEFAULT_DT
 
 Readout = Callable[[Tensor], Tensor]
@@ -46,17 +45,6 @@ class ToolOptions(NamedTuple):
     readout: Readout | None = None
 
 
-class Snapshot:
-    """The present state of some counters, buffers, generators and so on."""
-
-    def __init__(self, targets: Iterable[Any]) -> None:
-        self._states = [(target, state_of(target)) for target in targets]
-
-    def restore(self) -> None:
-        for target, state in self._states:
-            restore(target, state)
-
-
 class Experiment:
     """An SDE, to be solved `samples` times from each row of y0.
 
@@ -77,8 +65,9 @@ class Experiment:
         self.sde, self.y0, self.ts, self.settings = sde, y0, ts, settings
         self.batch, self.copies, self.samples = len(y0), 1, 1
         self.equation = equation.read(sde, y0, settings.names)
-        # What the SDE and the readout are seen to change.
-        self._changed = [*_generators(y0.device), *self._probe_for_effects()]
+        # All that the SDE and the readout could change.
+        functions = () if self.equation.known else self.equation.functions.values()
+        self._reach = Reach([*functions, settings.readout, *_generators(y0.device)])
         self.as_found = self.snapshot()
 
     def prepare(self) -> None:
@@ -90,27 +79,6 @@ class Experiment:
         self.scheme = problem.choose_scheme(self.equation, method, settings.options, None)
         self._seeds = torch.Generator().manual_seed(settings.seed)
         self._seed = seeding.as_seed(settings.seed, y0.device)
-
-    def _probe_for_effects(self) -> Iterator[Any]:
-        sde, readout = self.equation, self.settings.readout
-        channels = {"diagonal": self.y0.shape[1], "scalar": 1}.get(sde.noise_type)
-        calls = [] if sde.known else [(name, f) for name, f in sde.functions.items() if name != "h"]
-        calls += [("readout", lambda t, y: readout(y))] if readout else []
-        # An effect may start only later on.
-        for share, (name, function) in itertools.product((0, 0.3, 0.6, 0.99), calls):
-            y = self.y0.detach().clone().requires_grad_(self.y0.requires_grad)
-            inputs = [self.ts[0].lerp(self.ts[-1], share), y]
-            recorder = Recorder(probe=True)
-            # A faulty function raises again, with its own message, when it is called in earnest.
-            with contextlib.suppress(Exception), torch.set_grad_enabled(self._grad_mode):
-                if name.endswith("prod"):
-                    inputs.append(
-                        self.y0.new_ones(self.batch, channels or self.settings.noise_channels or 1)
-                    )
-                result = recorder.run(function, inputs)
-                if name in ("g", "f_and_g"):
-                    channels = (result if name == "g" else result[1]).shape[-1]
-            yield from (target for target, _ in recorder.monitor.saved)
 
     def _learn_noise_channels(self) -> None:
         sde, y0 = self.equation, self.y0
@@ -167,9 +135,8 @@ class Experiment:
             stacked = y0.repeat(copies, 1)
             with _stacked_path(self.sde, copies):
                 task = self._problem(grid.through(self.ts[[0, -1]], y0.device), None)
-                Fused(Recorded(task._replace(y0=stacked), is_probe=True), "torch").pieces(
-                    task.grid, True
-                )
+                if rehearse(task._replace(y0=stacked), "torch")[1]:
+                    return False
                 together = self._evaluate(t, stacked).unflatten(0, (copies, -1))
             return torch.allclose(together, alone, rtol=1e-3, atol=1e-5)
         except Exception:  # Any failure on a batch that the user never gave only means "no".
@@ -241,7 +208,8 @@ class Experiment:
         )
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self._changed)
+        buffers = (x for x in self._reach.tensors if not (x.requires_grad or is_lazy(x)))
+        return Snapshot(self._reach, [x for x in buffers if x.numel() <= _NUMBERS_PER_PIECE])
 
     def output(self, y: Tensor) -> Tensor:
         """(rows, outputs): the readout of the states y."""

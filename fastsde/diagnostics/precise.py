@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from fastsde.errors import NotFusableError
+from fastsde.solver.fused import Fused
 from fastsde.solver.noise import Noise
 from fastsde.solver.problem import Problem
-from fastsde.solver.record import Recorded
+from fastsde.solver.rehearsal import rehearse
 from fastsde.solver.reporting import report
-from fastsde.solver.run import STEP_BY_STEP, Fused
+from fastsde.solver.run import STEP_BY_STEP, stepper_for
 from fastsde.solver.stepwise import Stepwise
 
 
@@ -27,30 +28,32 @@ class PreciseSolver:
         # f and g are recorded in their own dtype, and the program built from that is float64.
         self._problem = problem = problem._replace(dtype=widened(problem.y0[:0]).dtype)
         self._noise = Noise(problem, True)
-        self._recorded = recorded = Recorded(problem, is_probe=True)
-        recorded.channels = channels
         # The relative rounding error of f and g.
         self.rounding = torch.finfo(torch.float64).eps
-        self._stepper: Fused | Stepwise
+        refuse = functools.partial(report, problem.equation.owner, backend, instead=STEP_BY_STEP)
         try:
-            self._stepper = Fused(recorded, backend)
-            for piece in self._stepper.pieces(problem.grid, problem.bm is None):
-                self._stepper.arrays(*piece)
-        except NotFusableError as error:
-            report(problem.equation.owner, backend, error, STEP_BY_STEP)
-            self.rounding = torch.finfo(problem.y0.dtype).eps
-            call = functools.partial(call_as_given, problem.y0, grad_mode)
-            functions = problem.equation.functions
-            equation = problem.equation._replace(
-                functions={n: functools.partial(call, f) for n, f in functions.items()}
+            obstacles = rehearse(problem, backend)[1]
+        except RuntimeError as error:  # As from autograd.grad, since gradients are off here.
+            obstacles = [NotFusableError(f"f or g raised {error!r} while it was recorded")]
+        if not obstacles:
+            self._stepper = stepper_for(
+                problem, lambda n: Fused(problem, n, backend), refuse, False
             )
-            recorded.problem = problem._replace(equation=equation, y0=widened(problem.y0))
-            self._stepper = Stepwise(recorded)
+            return
+        refuse(obstacles[0])
+        self.rounding = torch.finfo(problem.y0.dtype).eps
+        call = functools.partial(call_as_given, problem.y0, grad_mode)
+        functions = problem.equation.functions
+        equation = problem.equation._replace(
+            functions={n: functools.partial(call, f) for n, f in functions.items()}
+        )
+        self._stepper = Stepwise(
+            problem._replace(equation=equation, y0=widened(problem.y0)), channels
+        )
 
     def __call__(self, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The trajectory, and the final value of y and of the scheme's extra state."""
-        given = [s.flatten(1) for s in states] if isinstance(self._stepper, Fused) else states
-        trajectory, finals = self._stepper.advance(self._problem.grid, given, self._noise)
+        trajectory, finals = self._stepper.advance(self._problem.grid, states, self._noise)
         extra = (final.view_as(state) for final, state in zip(finals[1:], states[1:], strict=True))
         return trajectory, [trajectory[-1], *extra]
 

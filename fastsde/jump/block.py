@@ -16,9 +16,9 @@ from fastsde.jump.step import DIFFUSIONS, JumpSettings
 from fastsde.jump.update import choose_backend, update
 from fastsde.precision import is_autocasting, working_dtype
 from fastsde.solver import problem
-from fastsde.solver.noise import Noise
-from fastsde.solver.record import TRANSFORMED, Recorded
+from fastsde.solver.problem import Problem
 from fastsde.solver.reporting import report, warn_once
+from fastsde.solver.run import TRANSFORMED
 from fastsde.torch_internals import FAULT, is_transformed
 
 _OPTIONS = (*JumpSettings._fields, "backend", "seed")
@@ -95,7 +95,9 @@ class JumpDiffusion(nn.Module):
         settings, h = self._settings(), _checked_state(h)
         backend = self._backend(h)
         try:
-            whole.check(self._record(settings, h, None, is_probe=True), backend)
+            seed = seeding.as_seed(0, h.device)
+            take = functools.partial(_take_steps, settings, backend, seed, h.dtype)
+            whole.check(self._problem(settings, h, None), backend, take)
         except NotFusableError as reason:
             return f"The drift stays with PyTorch, and the {backend} backend steps: {reason}."
         return f"The {backend} backend runs the whole solve, drift included."
@@ -125,12 +127,10 @@ class JumpDiffusion(nn.Module):
         report(self, self.backend, NotFusableError(FAULT or TRANSFORMED), "Using the torch backend")
         return "torch"
 
-    def _record(
-        self, settings: JumpSettings, h: Tensor, seed: Tensor | None, is_probe: bool = False
-    ) -> Recorded:
+    def _problem(self, settings: JumpSettings, h: Tensor, seed: Tensor | None) -> Problem:
         if FAULT or is_transformed():
             raise NotFusableError(FAULT or TRANSFORMED)
-        return whole.record(self.drift, settings, h, seed, is_probe)
+        return whole.problem_of(self.drift, settings, h, seed)
 
     def _solve(self, h: Tensor) -> Tensor:
         settings, h = self._settings(), _checked_state(h)
@@ -139,25 +139,34 @@ class JumpDiffusion(nn.Module):
         if self.jump == "signed":
             self._require("jump_scale", "jump_rate", "the jumps in unit time, or 0 for none")
         backend, draws = self._backend(h), bool(settings.noise or settings.jump)
-        first, version, seed = None, _version(h), seeding.as_seed(self.seed, h.device)
+        version, seed = _version(h), seeding.as_seed(self.seed, h.device)
         seed = seeding.random_seed(h.device) if seed is None and draws else seed
-        # No warning: for a convolutional drift, what follows is the fast way.
-        with contextlib.suppress(NotFusableError):
-            # This is the first step's call, whichever way the rest go.
-            recorded = self._record(settings, h.clone() if version is None else h, seed)
-            _refuse_writes(h, version)
-            first = recorded.capture.result("f")
-            noise = Noise(recorded.problem, True, is_needed=draws)
-            return whole.solve(recorded, backend, noise).to(h.dtype)
+        take = functools.partial(_take_steps, settings, backend, seed if draws else None, h.dtype)
+        try:
+            task = self._problem(settings, h.clone() if version is None else h, seed)
+        except NotFusableError:
+            # No warning: for a convolutional drift, this is the fast way.
+            return take(self.drift, range(settings.steps), h.to(working_dtype(h.dtype))).to(h.dtype)
+        stepper = whole.start(task, backend, take)
+        _refuse_writes(h, version)
+        return whole.solve(stepper, draws).to(h.dtype)
 
-        seed = seed if draws else None
-        state = h.to(working_dtype(h.dtype))
-        for step, t in enumerate(_times(settings, h)):
-            f = None if step else first
-            f = _call_drift(self.drift, t, state.to(h.dtype)) if f is None else f
-            whole.check_drift(f, h)
-            state = update(settings, backend, state, f.to(state.dtype), seed, step)
-        return state.to(h.dtype)
+
+def _take_steps(
+    settings: JumpSettings,
+    backend: str,
+    seed: Tensor | None,
+    dtype: torch.dtype,
+    drift: whole.Drift,
+    steps: range,
+    state: Tensor,
+) -> Tensor:
+    """The drift is given t and h in `dtype`."""
+    for step, t in zip(steps, _times(settings, steps, state, dtype), strict=True):
+        f = _call_drift(drift, t, state.to(dtype))
+        whole.check_drift(f, state)
+        state = update(settings, backend, state, f.to(state.dtype), seed, step)
+    return state
 
 
 @contextlib.contextmanager
@@ -204,12 +213,12 @@ def _refuse_writes(h: Tensor, version: int | None) -> None:
         )
 
 
-def _times(settings: JumpSettings, h: Tensor) -> Iterator[Tensor]:
+def _times(settings: JumpSettings, steps: range, h: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
     """Each in memory of its own. Made a few at a time, since there may be millions."""
-    for first in range(0, settings.steps, _TIMES_AT_ONCE):
-        end = min(first + _TIMES_AT_ONCE, settings.steps)
-        counts = torch.arange(first, end, dtype=working_dtype(h.dtype), device=h.device)
-        yield from map(torch.clone, (counts * settings.dt).to(h.dtype))
+    for first in steps[::_TIMES_AT_ONCE]:
+        end = min(first + _TIMES_AT_ONCE, steps.stop)
+        counts = torch.arange(first, end, dtype=h.dtype, device=h.device)
+        yield from map(torch.clone, (counts * settings.dt).to(dtype))
 
 
 def _checked_state(h: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """All the steps in one kernel, drift included, for a drift that capture can record."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,20 @@ from fastsde.jump.step import JumpSettings, advance
 from fastsde.precision import working_dtype
 from fastsde.program.prologue import as_one_call
 from fastsde.program.rows import MAX_WIDTH
-from fastsde.schemes.base import Field, Rows, Scheme, Step
+from fastsde.schemes.base import Field, Functions, Rows, Scheme, Step
 from fastsde.solver import grid
 from fastsde.solver.equation import Equation
+from fastsde.solver.fused import Fused
 from fastsde.solver.noise import Noise
 from fastsde.solver.problem import Problem
-from fastsde.solver.record import Recorded
-from fastsde.solver.run import Fused
+from fastsde.solver.rehearsal import rehearse
+from fastsde.solver.reporting import warn_once
+from fastsde.solver.stepwise import Stepwise
+from fastsde.solver.watched import Watched
 
 Drift = Callable[[Tensor, Tensor], Tensor]
+# (drift, some steps, the state before them) -> the state after them
+Steps = Callable[[Drift, range, Tensor], Tensor]
 
 
 class _Drift(Equation):
@@ -31,10 +36,8 @@ class _Drift(Equation):
         return y.shape[1]
 
 
-def record(
-    drift: Drift, settings: JumpSettings, h: Tensor, seed: Tensor | None, is_probe: bool = False
-) -> Recorded:
-    """Makes the first step's call of the drift. For an image, it raises NotFusableError first."""
+def problem_of(drift: Drift, settings: JumpSettings, h: Tensor, seed: Tensor | None) -> Problem:
+    """For an image, it raises NotFusableError."""
     # The engines would unroll a layer over any further axis, which PyTorch does in one product.
     if h.dim() != 2 or not h.numel() or h.shape[1] > MAX_WIDTH:
         raise NotFusableError(f"the state is not (batch, 1 to {MAX_WIDTH:,} channels)")
@@ -44,31 +47,58 @@ def record(
     )
     like = None if dtype == h.dtype else h.new_empty(())
     equation = _Drift(drift, {"f": drift}, "diagonal", "ito")
-    return Recorded(
-        Problem(equation, _scheme(settings), h, steps, None, seed, dtype, time_like=like), is_probe
-    )
+    return Problem(equation, _scheme(settings), h, steps, None, seed, dtype, time_like=like)
 
 
-def check(recorded: Recorded, backend: str) -> None:
+class _Steps(Stepwise):
+    def __init__(self, take: Steps, problem: Problem, channels: int, **_: Any) -> None:
+        super().__init__(problem, channels)
+        self._take = take
+
+    def take_steps(
+        self, functions: Functions, grid: grid.Grid, noise: Noise, states: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        span = range(grid.first_step, grid.first_step + grid.steps)
+        return states[0][None], [self._take(functions["f"], span, states[0])]
+
+
+class _Kernel(Fused):
+    def advance(self, *args: Any) -> tuple[Tensor, list[Tensor]]:  # type: ignore[override]
+        try:
+            return super().advance(*args)
+        except KernelUnavailableError as error:
+            raise NotFusableError(str(error)) from None
+
+
+def _watched(take: Steps, problem: Problem, kernel: Any, refuse: Any, _: bool = True) -> Watched:
+    return Watched(problem, kernel, refuse, True, functools.partial(_Steps, take), True)
+
+
+def check(problem: Problem, backend: str, take: Steps) -> None:
     """Raises NotFusableError if the drift must stay with PyTorch."""
-    fused, problem = Fused(recorded, backend, must_pay=True), recorded.problem
+    parts, obstacles = rehearse(problem, backend, functools.partial(_watched, take))
+    if obstacles:
+        raise obstacles[0]
+    states, warn = (
+        [problem.y0.to(problem.dtype)],
+        functools.partial(warn_once, problem.equation.owner),
+    )
     try:
-        for step, record, part in fused.pieces(problem.grid, True):
-            arrays = fused.arrays(step, record, part)
-            operators.choose(
-                backend, step.program, fused.first_states(), arrays, part.steps, fused.warn
-            )
+        for program, arrays, part in parts:
+            operators.choose(backend, program, states, arrays, part.steps, warn)
     except KernelUnavailableError as error:
         raise NotFusableError(str(error)) from None
 
 
-def solve(recorded: Recorded, backend: str, noise: Noise) -> Tensor:
-    fused, steps = Fused(recorded, backend, must_pay=True), recorded.problem.grid
-    try:
-        _, (final,) = fused.advance(steps, fused.first_states(), noise)
-    except KernelUnavailableError as error:
-        raise NotFusableError(str(error)) from None
-    recorded.count_calls(steps.steps - 1)
+def start(problem: Problem, backend: str, take: Steps) -> Watched:
+    """Makes the first step's call of the drift. What cannot be fused is left to `take`."""
+    return _watched(take, problem, lambda n: _Kernel(problem, n, backend), lambda error: None)
+
+
+def solve(stepper: Watched, draws: bool) -> Tensor:
+    noise = Noise(stepper.problem, True, is_needed=draws)
+    _, (final,) = stepper.advance(stepper.problem.grid, stepper.first_states(), noise)
+    stepper.finish()
     return final
 
 

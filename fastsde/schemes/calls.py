@@ -46,3 +46,16 @@ def call_names(
     return tuple(
         name for name, _ in calls_at(scheme, defined, noise_type, sde_type, times, repeats_calls)
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def distinct_calls(
+    scheme: Scheme, defined: tuple[str, ...], noise_type: str, sde_type: str, repeats_calls: bool
+) -> tuple[int, ...]:
+    """For each of a step's calls, the position of its like among those that torchsde would make."""
+    times = torch.arange(2, dtype=torch.float64, device="cpu")
+    made, every = (
+        [(name, float(t)) for name, t in calls_at(scheme, defined, noise_type, sde_type, times, r)]
+        for r in (repeats_calls, True)
+    )
+    return tuple(range(len(every)) if made == every else map(every.index, made))

@@ -70,7 +70,8 @@ def solve(
     # The accepted step that each output falls in, and the ends of those steps.
     after = np.searchsorted(times[ends], ts[1:])
     marks = np.unique(np.concatenate([[0], after - 1, after]))
-    if has_two_passes:
+    # A stepper that met an obstacle in the search has kept its graph after all.
+    if has_two_passes and stepper.prefers_two_passes:
         counted = stepper.steps_taken
         known, finals = stepper.advance(
             grid.marked(times, ends[marks[1:]], problem.grid), states, noise

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fastsde.brownian import from_normals
 from fastsde.cache import CACHE
-from fastsde.capture import unseen_by_checkpoints
 from fastsde.errors import NotFusableError
 from fastsde.program.graph import Program
 from fastsde.program.prologue import Prologue, Sizes, Writer, stand_in
 from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM, Tracer
 from fastsde.schemes.base import Field, Functions, Scheme, Step
+from fastsde.torch_internals import unseen_by_checkpoints
 
 # Enough to tell the axis of the steps from one that broadcasts.
 _PROBE_STEPS = 3
@@ -33,6 +33,8 @@ class Record(NamedTuple):
     tables: tuple[int, ...] = ()
     # Equal for the same lines of code, which a refusal names. None for a built-in model.
     origin: Hashable = None
+    # As in Field.
+    repeats_calls: bool = False
 
     def piece(self, start: int, stop: int) -> "Record":
         inputs = [x[start:stop] if i in self.tables else x for i, x in enumerate(self.inputs)]
@@ -109,7 +111,7 @@ def _compile(record: Record, setting: Setting, times: Tensor, batch: int) -> Com
             with Writer(times, sizes, inputs, record.tables) as writer:
                 functions = record.functions(inputs, sizes, lowerings)
                 program, arrays = build(
-                    functions, setting, times, batch=sizes.batch, increments=increments
+                    functions, setting, times, sizes.batch, increments, record.repeats_calls
                 )
         except (RuntimeError, TypeError, IndexError) as error:
             if record.origin is None or isinstance(error, torch.OutOfMemoryError):
@@ -135,6 +137,7 @@ def build(
     times: Tensor,
     batch: int,
     increments: Sequence[Tensor] = (),
+    repeats_calls: bool = False,
 ) -> tuple[Program, list[Tensor]]:
     """Takes one step on symbols. Gives the step program, and its arrays for these times."""
     tracer, scheme = Tracer(setting.dtype, setting.device, batch), setting.scheme
@@ -149,7 +152,7 @@ def build(
         noise = from_normals(
             draw(BROWNIAN_STREAM), draw(LEVY_AREA_STREAM) if scheme.needs_dU else None, dt
         )
-    field = Field(functions, setting.noise_type, setting.sde_type)
+    field = Field(functions, setting.noise_type, setting.sde_type, repeats_calls)
     next_states = scheme.next_states(field, Step(t0, t1, dt, *noise), *states)
     if tuple(state.width for state in next_states) != setting.widths:
         raise ValueError(f"The SDE's functions do not return y0's {setting.widths[0]} channels.")

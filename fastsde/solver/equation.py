@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastsde.schemes.base import NOISE_TYPES, Field, Functions
-from fastsde.solver import logqp
 from fastsde.solver.compile import Record
+from fastsde.solver.logqp import augment
 from fastsde.torch_internals import FAULT
 
 SDE_TYPES = ("ito", "stratonovich")
@@ -40,21 +40,11 @@ class Equation(NamedTuple):
     sde_type: str
     # A built-in model knows its own record, without being called.
     known: Record | None = None
-    # How the functions were taken from the owner.
-    names: Mapping[str, str] | None = None
-    logqp: bool = False
 
     @property
     def kind(self) -> tuple[tuple[str, ...], str, str]:
         """What decides which of the functions a scheme calls."""
         return tuple(self.functions), self.noise_type, self.sde_type
-
-    def rebuilt(self, owner: Any) -> "Equation":
-        """The same equation, with another object's functions."""
-        functions = _functions_of(owner, self.names)
-        if self.logqp:
-            functions = logqp.augment(functions, self.noise_type, self.check_results)
-        return self._replace(owner=owner, functions=functions)
 
     def field(self, functions: Functions | None = None) -> Field:
         return Field(functions or self.functions, self.noise_type, self.sde_type)
@@ -107,7 +97,6 @@ class Equation(NamedTuple):
         y0: Tensor,
         bm: Any,
         call: Callable[..., Any] | None = None,
-        draws: bool = True,
     ) -> int:
         """Calls each function once, as torchsde does. Gives the number of noise channels."""
         channels = None
@@ -116,11 +105,7 @@ class Equation(NamedTuple):
                 args = [t, y0]
                 if name.endswith("prod"):
                     shape = (y0.shape[0], self.noise_channels(y0, bm, channels))
-                    args.append(
-                        (torch.randn if draws else torch.ones)(
-                            shape, dtype=y0.dtype, device=y0.device
-                        )
-                    )
+                    args.append(torch.randn(shape, dtype=y0.dtype, device=y0.device))
                 result = call(name, function, *args) if call else function(*args)
                 channels = self.check_results(name, result, y0) or channels
         return self.noise_channels(y0, bm, channels)
@@ -161,5 +146,9 @@ def read(
             "sde has no diffusion. Define g, f_and_g, g_prod or f_and_g_prod, or check `names`."
         )
 
-    equation = Equation(sde, functions, sde.noise_type, sde.sde_type, None, names, logqp)
-    return equation.rebuilt(sde) if logqp else equation
+    equation = Equation(sde, functions, sde.noise_type, sde.sde_type)
+    if logqp:
+        return equation._replace(
+            functions=augment(functions, sde.noise_type, equation.check_results)
+        )
+    return equation

@@ -1,6 +1,5 @@
 """`explain`: what `sdeint` would do with these arguments, and why."""
 
-import contextlib
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,15 +8,10 @@ import torch
 from torch import Tensor
 
 from fastsde.backends import operators
-from fastsde.errors import KernelUnavailableError, NotFusableError
-from fastsde.precision import without_autocast
+from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
-from fastsde.program.prologue import Sizes
-from fastsde.program.rows import MAX_WIDTH
-from fastsde.program.symbols import Tracer
 from fastsde.solver.grid import Grid
-from fastsde.solver.record import Recorded
-from fastsde.solver.run import Fused
+from fastsde.solver.rehearsal import rehearse
 from fastsde.solver.sdeint import LOG_ODE, Arguments, Times, check
 
 
@@ -63,21 +57,13 @@ def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **kwargs: Any) -> Expla
         )
     if not problem.has_work_to_fuse:
         return Explanation(False, "torch", "there is no step, or no row, to solve")
-    recorded = Recorded(problem, is_probe=True, must_pay=given.backend == "auto")
-    try:
-        fused = Fused(recorded, given.backend)
-        with without_autocast(y0):
-            parts = [
-                (step.program, fused.arrays(step, record, grid), grid)
-                for step, record, grid in fused.pieces(problem.grid, True)
-            ]
-    except NotFusableError as error:
-        found = [error, *recorded.obstacles, *_obstacles_to_lowering(recorded)]
+    parts, found = rehearse(problem, given.backend)
+    if found:
         lines = dict.fromkeys(f"- {each}. {each.advice}".strip() for each in found)
         details = "\n".join(
             ["It is solved step by step in PyTorch. What stands in the way:", *lines]
         )
-        return Explanation(False, "torch", str(error), details)
+        return Explanation(False, "torch", str(found[0]), details)
 
     # Only their widths, dtype and device matter.
     states = [problem.y0.to(problem.dtype)]
@@ -95,23 +81,6 @@ def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **kwargs: Any) -> Expla
         reason = "no fused backend can run it here" if notes else "backend='torch' was asked for"
         return Explanation(False, "torch", reason, details, *kernels)
     return Explanation(True, requests[0].backend, None, details, *kernels)
-
-
-def _obstacles_to_lowering(recorded: Recorded) -> list[NotFusableError]:
-    """Those that a solve would meet only once the earlier ones were gone."""
-    problem, found = recorded.problem, []
-    y0, times = problem.y0, problem.grid.times[:1].expand(2)
-    if problem.dtype.is_complex or y0.shape[1] > MAX_WIDTH:
-        return []
-    for name in recorded.capture.first.keys() & set(recorded.names):
-        stage, tracer = recorded.capture.first[name], Tracer(problem.dtype, y0.device, len(y0))
-        symbols = [tracer.state(value.shape[1]) for value in stage.trace.inputs[1:]]
-        lowering = stage.lowering(stage.inputs, times, symbols, Sizes(2, len(y0)))
-        # Past an obstacle its values are stand-ins, on which anything may fail.
-        with contextlib.suppress(Exception):
-            lowering.results()
-        found += lowering.obstacles
-    return found
 
 
 def _describe(program: Program, tensors: list[Tensor], grid: Grid, adaptive: bool) -> str:

@@ -19,27 +19,20 @@ def root_length(steps: int) -> int:
 
 
 def chain(
-    pieces: Sequence[Piece],
-    states: Sequence[Tensor],
-    recompute: bool,
-    second_runs: Sequence[Callable[[], Piece]] = (),
+    pieces: Sequence[Piece], states: Sequence[Tensor], recompute: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    """Each of `second_runs`, called just before its piece, gives what backward runs instead."""
     parts: list[Tensor] = []
-    for position, piece in enumerate(pieces):
-        run = piece
-        if recompute and torch.is_grad_enabled():
-            run = _Recomputed(piece, second_runs[position]() if second_runs else piece)
-        try:
-            trajectory, states = run(states)
-        except RuntimeError as error:
-            # torch.func inside f refuses to run under the hooks that dropping tensors needs.
-            if run is piece or "saved tensor hooks" not in str(error):
-                raise
-            recompute = False
-            trajectory, states = piece(states)
-        parts.append(trajectory[1:] if parts else trajectory)
-    return parts[0] if len(parts) == 1 else torch.cat(parts), list(states)
+    for piece in pieces:
+        run = _Recomputed(piece) if recompute and torch.is_grad_enabled() else piece
+        trajectory, states = run(states)
+        parts.append(trajectory)
+    return joined(parts), list(states)
+
+
+def joined(trajectories: Sequence[Tensor]) -> Tensor:
+    """Each starts with the state in which the one before ended."""
+    first, *rest = trajectories
+    return torch.cat([first, *(part[1:] for part in rest)]) if rest else first
 
 
 class _Slot:
@@ -54,8 +47,8 @@ class _Recomputed:
     calls autograd itself, as Milstein's scheme does, sets off no recomputation at every step.
     """
 
-    def __init__(self, piece: Piece, again: Piece) -> None:
-        self._piece, self._again = piece, again
+    def __init__(self, piece: Piece) -> None:
+        self._piece = piece
         self._slots: list[weakref.ref[_Slot]] = []
 
     def __call__(self, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -108,15 +101,19 @@ class _Recomputed:
 
         hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
         with self._as_at_start(), hooks, self._autocast(cache_enabled=False):
-            final = self._again(self._states)[1][0].detach()
-        if len(saved) != len(self._slots) or not _same_up_to_rounding(final, self._final):
-            raise RuntimeError(
-                "sdeint_adjoint solved part of the SDE again for backward, and got another result. "
-                "Do not change its tensors in place before backward, or use sdeint."
-            )
+            final = self._piece(self._states)[1][0].detach()
+        check_repeated(final, self._final, len(saved) == len(self._slots))
         for reference, tensor in zip(self._slots, saved, strict=True):
             if slot := reference():
                 slot.tensor = tensor
+
+
+def check_repeated(final: Tensor, expected: Tensor, is_alike: bool = True) -> None:
+    if not (is_alike and _same_up_to_rounding(final, expected)):
+        raise RuntimeError(
+            "sdeint_adjoint solved part of the SDE again for backward, and got another result. "
+            "Do not change its tensors in place before backward, or use sdeint."
+        )
 
 
 def _same_up_to_rounding(a: Tensor, b: Tensor) -> bool:

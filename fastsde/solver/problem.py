@@ -78,6 +78,10 @@ class Problem(NamedTuple):
             )
         return (y0, *self.extra_state)
 
+    def working_states(self, states: tuple[Tensor, ...]) -> list[Tensor]:
+        """In the dtype of the solve's own arithmetic."""
+        return [s.to(self.dtype) for s in states] if self.dtype != self.y0.dtype else list(states)
+
 
 def check_initial_state(y0: Any) -> Tensor:
     if not isinstance(y0, Tensor):

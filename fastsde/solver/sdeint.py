@@ -13,13 +13,14 @@ from torchsde import sdeint_adjoint as torchsde_sdeint_adjoint
 
 from fastsde import brownian
 from fastsde.brownian import seeding
+from fastsde.capture.reach import Reach
 from fastsde.errors import NotFusableError
 from fastsde.precision import working_dtype
+from fastsde.solver import adjoint as adjoint_of
 from fastsde.solver import equation, grid, logqp, problem, run
 from fastsde.solver.problem import Problem
-from fastsde.solver.record import Recorded
 from fastsde.solver.reporting import report, warn, warn_once
-from fastsde.torch_internals import is_transformed
+from fastsde.torch_internals import FAULT, is_transformed
 
 DEFAULT_DT = 1e-3
 _SUSPICIOUS_STEPS = 100_000
@@ -98,8 +99,8 @@ def sdeint_adjoint(
     """`sdeint`, in memory that grows as the square root of the number of steps.
 
     The gradient is the exact one of the discrete solve, found by recomputation, and reaches every
-    tensor that f and g use. Any other of `adjoint_params` gets zeros. The other `adjoint_*`
-    arguments matter only with `method="log_ode"`, which is handed to torchsde.
+    tensor that f and g use, or those of `adjoint_params` alone if that is given. The other
+    `adjoint_*` arguments matter only with `method="log_ode"`, which is handed to torchsde.
     """
     solver = (method, dt, adaptive, rtol, atol, dt_min, options)
     given = Arguments(
@@ -195,7 +196,16 @@ def _solve(given: Arguments, adjoint: AdjointArguments | None, unused: Mapping[s
         return _hand_over(given, adjoint, task, parameters)
     if parameters and torch.is_grad_enabled() and not is_transformed():
         task = task._replace(y0=_WithZeroGradients.apply(task.y0, *parameters))
-    trajectory, extra_state = run.solve(task, given.backend)
+    if adjoint and adjoint.adjoint_params is not None and _leaves_out(task, parameters):
+        trajectory, extra_state = adjoint_of.only_for(
+            parameters,
+            lambda states: run.solve(
+                task._replace(y0=states[0], extra_state=tuple(states[1:]) or None), given.backend
+            ),
+            [task.y0, *(task.extra_state or ())],
+        )
+    else:
+        trajectory, extra_state = run.solve(task, given.backend)
     results: list[Any] = list(logqp.separate(trajectory)) if given.logqp else [trajectory]
     if given.extra:
         results.append(tuple(extra_state))
@@ -206,6 +216,15 @@ def _adjoint_parameters(sde: Any, given: Iterable[Tensor] | None) -> list[Tensor
     if given is None:
         given = sde.parameters() if isinstance(sde, torch.nn.Module) else ()
     return [tensor for tensor in given if tensor.requires_grad]
+
+
+def _leaves_out(task: Problem, parameters: list[Tensor]) -> bool:
+    """Whether f or g can reach a tensor that needs a gradient, and is none of these."""
+    if FAULT or is_transformed() or not torch.is_grad_enabled():
+        return False
+    sde, listed = task.equation, set(map(id, parameters))
+    tensors = sde.known.inputs if sde.known else Reach(sde.functions.values()).tensors
+    return any(tensor.requires_grad and id(tensor) not in listed for tensor in tensors)
 
 
 class _WithZeroGradients(torch.autograd.Function):
@@ -228,16 +247,12 @@ def _hand_over(
     arguments = {
         name: value for name, value in given._asdict().items() if name not in ("backend", "seed")
     }
-    recorded, y0, times = Recorded(task, is_probe=True), task.y0, task.grid.on_host.times
+    y0, times = task.y0, task.grid.on_host.times
     if given.bm is None and task.grid.steps:
         # torchsde would seed its own from NumPy, out of reach of `seed` and torch.manual_seed.
         seed = int(seeding.random_seed(y0.device) if task.seed is None else task.seed)
-        size = (
-            len(y0),
-            recorded.channels
-            if recorded.capture.first
-            else task.equation.check_by_calling(task.first_time(), y0, None),
-        )
+        channels = {"diagonal": y0.shape[1], "scalar": 1}.get(task.equation.noise_type)
+        size = (len(y0), channels or task.equation.check_by_calling(task.first_time(), y0, None))
         arguments["bm"] = brownian.seeded(
             seed,
             float(times[0]),
@@ -249,8 +264,7 @@ def _hand_over(
         )
     if adjoint is None:
         return torchsde_sdeint(**arguments)
-    listed = set(map(id, parameters))
-    if any(t.requires_grad and id(t) not in listed for t in recorded.capture.given_tensors):
+    if _leaves_out(task, parameters):
         message = (
             "f or g uses a tensor that is not in adjoint_params, so log_ode gives it no gradient."
         )

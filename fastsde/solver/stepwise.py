@@ -11,71 +11,70 @@ from fastsde import brownian
 from fastsde.backends import reference
 from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM
 from fastsde.schemes.base import Field, Functions, Step
-from fastsde.solver import pieces, stand_in
-from fastsde.solver.equation import Equation
+from fastsde.solver import adjoint, pieces
 from fastsde.solver.grid import Grid
 from fastsde.solver.noise import Noise
-from fastsde.solver.record import Recorded
+from fastsde.solver.problem import Problem
 from fastsde.torch_internals import FAULT, is_transformed
 
 
 class Stepwise:
-    def __init__(self, recorded: Recorded) -> None:
-        self._problem = problem = recorded.problem
-        self.channels, self.steps_taken = recorded.channels, 0
-        self._repeats_calls = not (problem.equation.known or recorded.capture.is_repeatable)
-        self._effects = recorded.capture.effects
-        self._recomputes = problem.save_memory and not (FAULT or is_transformed())
-        self.prefers_two_passes = self._recomputes and not self._repeats_calls
-        self._recomputes &= self.prefers_two_passes or not problem.control
+    draws = False
+
+    def __init__(
+        self,
+        problem: Problem,
+        channels: int,
+        is_repeatable: bool = False,
+        written: Sequence[Tensor] | None = (),
+    ) -> None:
+        """`is_repeatable`: calling f and g more or less often than torchsde makes no difference.
+        `written`: the tensors that they change in place, or None if they keep state out of reach.
+        """
+        self._problem, self.channels, self.steps_taken = problem, channels, 0
+        self._repeats_calls, self._written = not is_repeatable, list(written or ())
+        self._recomputes = (
+            problem.save_memory and written is not None and not (FAULT or is_transformed())
+        )
+        self.prefers_two_passes = self._recomputes and is_repeatable
+        self._recomputes &= is_repeatable or not problem.control
 
     def first_states(self) -> list[Tensor]:
-        problem = self._problem
-        states = problem.first_states(self.channels)
-        return [
-            state.to(problem.dtype) if problem.dtype != problem.y0.dtype else state
-            for state in states
-        ]
+        return self._problem.working_states(self._problem.first_states(self.channels))
 
     def advance(
-        self, grid: Grid, states: Sequence[Tensor], noise: Noise
+        self, grid: Grid, states: Sequence[Tensor], noise: Noise, functions: Functions | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         equation = self._problem.equation
+        functions = functions or equation.functions
+        if not (self._recomputes and torch.is_grad_enabled() and grid.steps > 1):
+            return self.take_steps(functions, grid, noise, states)
         noise.seed()  # Now, or a piece would draw it from torch's generator in its first run alone.
-        recomputes = self._recomputes and torch.is_grad_enabled()
-        if not (recomputes and stand_in.can_stand_in(equation, self._effects)):
-            return self._take_steps(equation, grid, noise, states)
+        roots = equation.known.inputs if equation.known else list(functions.values())
+        length, parts = pieces.root_length(grid.steps), []
+        for start in range(0, grid.steps, length):
+            part = grid.piece(start, min(start + length, grid.steps))
+            piece = functools.partial(self.take_steps, functions, part, noise)
+            parts.append(functools.partial(adjoint.recomputed, piece, roots, self._written))
+        return pieces.chain(parts, states, False)
 
-        def second_run(part: Grid) -> pieces.Piece:
-            copy = stand_in.as_it_is_now(equation, self._effects)
-            return functools.partial(self._take_steps, copy, part, noise)
-
-        length = pieces.root_length(grid.steps)
-        parts = [
-            grid.piece(start, min(start + length, grid.steps))
-            for start in range(0, grid.steps, length)
-        ]
-        firsts = [functools.partial(self._take_steps, equation, part, noise) for part in parts]
-        return pieces.chain(
-            firsts, states, True, [functools.partial(second_run, part) for part in parts]
-        )
-
-    def _take_steps(
-        self, equation: Equation, grid: Grid, noise: Noise, states: Sequence[Tensor]
+    def take_steps(
+        self, functions: Functions, grid: Grid, noise: Noise, states: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
-        scheme, y = self._problem.scheme, states[0]
+        equation, scheme, y = self._problem.equation, self._problem.scheme, states[0]
         field = Field(
-            self._functions(equation), equation.noise_type, equation.sde_type, self._repeats_calls
+            self._as_given(functions), equation.noise_type, equation.sde_type, self._repeats_calls
         )
         # A copy, since grids are shared between solves and f may write to t.
         times, dts = grid.times.clone().unbind(), grid.times.diff().unbind()
+        on_host = grid.original.times.unbind() if grid.original else times
         seed = noise.seed()
         first, second = (
             _normals(y, seed, stream, grid, self.channels)
             for stream in (BROWNIAN_STREAM, LEVY_AREA_STREAM)
         )
         # A product may edit its noise, and that must not reach the bm's own.
-        copies = any(name.endswith("prod") for name in equation.functions)
+        copies = any(name.endswith("prod") for name in functions)
 
         def advance(step: int, current: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             t0, t1, dt = times[step], times[step + 1], dts[step]
@@ -85,19 +84,20 @@ class Stepwise:
                     first(step), second(step) if scheme.needs_dU else None, dt
                 )
             else:
-                increments = [part.to(y.dtype, copy=copies) for part in noise.ask(t0, t1)]
+                answer = noise.ask(on_host[step], on_host[step + 1])
+                increments = [part.to(y.dtype, copy=copies) for part in answer]
             return scheme.next_states(field, Step(t0, t1, dt, *increments), *current)
 
         return reference.run_steps(
             advance, states, grid.on_host.schedule(torch.empty(0), grid.output_weights.dtype)
         )
 
-    def _functions(self, equation: Equation) -> Functions:
+    def _as_given(self, functions: Functions) -> Functions:
         """They get t and y as the caller gave them, though the solve's own may be wider."""
         problem = self._problem
         like, given = problem.time_like, problem.y0.dtype
         if like is None and given == problem.dtype:
-            return equation.functions
+            return functions
 
         def call(function: Callable[..., Any], t: Tensor, *rows: Tensor) -> Any:
             t = t if like is None else t.to(like.dtype).reshape(like.shape)
@@ -108,7 +108,7 @@ class Stepwise:
                 else tuple(x.to(problem.dtype) for x in result)
             )
 
-        return {name: functools.partial(call, f) for name, f in equation.functions.items()}
+        return {name: functools.partial(call, f) for name, f in functions.items()}
 
 
 def _normals(

@@ -1,0 +1,370 @@
+"""Finds the places in which some functions could keep state, without running any of their code.
+
+It follows closures, globals, attributes and containers. Of the user's own objects it follows only
+the attributes whose names occur in the code that it has met, so a trainer or a data set that
+merely hangs on a module is left alone.
+"""
+
+import array
+import collections
+import functools
+import io
+import logging
+import random
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastsde.errors import NotFusableError
+from fastsde.torch_internals import COMPILED_FUNCTION, GLOBAL_HOOKS, MODULE_HOOKS, ScriptMethod
+
+SCALARS = frozenset(
+    [int, float, bool, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size]
+)
+MAX_OBJECTS = 5_000
+
+# Their functions keep nothing between calls, so their code is not followed. Their objects are.
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "scipy", "sympy", "einops", "opt_einsum"}
+# Names that Python or PyTorch look up for the caller.
+_IMPLICIT = frozenset(
+    """forward training __call__ __getattr__ __getattribute__ __setattr__ __getitem__ __setitem__
+    __iter__ __next__ __len__ __bool__ __contains__ __enter__ __exit__ __get__ __set__ __float__
+    __int__ __index__ __add__ __radd__ __iadd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__
+    __matmul__ __rmatmul__ __neg__ __missing__ __post_init__""".split()  # noqa: SIM905
+)
+# With one of these, code can get at an attribute that it does not name.
+_REFLECTIVE = frozenset(
+    """getattr setattr vars __dict__ attrgetter _modules children named_children modules
+    named_modules get_submodule""".split()  # noqa: SIM905
+)
+_MODULE_KEYS = frozenset(vars(nn.Module()))
+_NUMPY_RANDOM = np.random.rand.__self__  # type: ignore[attr-defined]
+_PYTHON_RANDOM = random.random.__self__  # type: ignore[attr-defined]
+_STATEFUL = (np.ndarray, bytearray, array.array, io.IOBase, torch.Generator, random.Random)
+_NUMPY_GENERATORS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+
+
+class Holder(NamedTuple):
+    """Something with entries: a namespace, a container, or a closure's variable."""
+
+    # target -> a copy of its entries
+    read: Callable[[Any], dict[Any, Any]]
+    target: Any
+    # What the user calls it.
+    label: str
+    # For a namespace: only entries under these names can matter.
+    names: Any = None
+
+
+class Reach:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.names = set(_IMPLICIT)
+        self.codes: list[types.CodeType] = []
+        self.holders: list[Holder] = []
+        # Each with its label: arrays, files and random generators; and iterators.
+        self.opaque: list[tuple[Any, str]] = []
+        self._iterators: list[str] = []
+        self.tensors: list[Tensor] = []
+        self.has_compiled = self.has_scripted = self.has_logger = False
+        self.is_whole = True
+        # By id, in the order in which they were met.
+        self.objects: dict[int, Any] = {}
+        self._pending = collections.deque((root, "") for root in roots)
+        # Those that are followed by name, with whether reflection can reach the rest.
+        self._spaces: list[tuple[Any, bool]] = []
+        self._globals: dict[int, set[str]] = {}
+        self._classes: set[type] = set()
+        for name in GLOBAL_HOOKS:
+            self._follow(vars(nn.modules.module).get(name, {}))
+        self._walk()
+        if "random" in self.names or "rvs" in self.names:
+            self._pending += ((_NUMPY_RANDOM, "np.random"), (_PYTHON_RANDOM, "random"))
+            self._walk()
+
+    def _walk(self) -> None:
+        pending, objects, names, scanned = self._pending, self.objects, self.names, None
+        while True:
+            while pending:
+                item, label = pending.popleft()
+                if id(item) not in objects:
+                    objects[id(item)] = item
+                    _VISITORS[type(item)](self, item, label)
+                    if len(objects) > MAX_OBJECTS:
+                        self.is_whole = False
+                        return pending.clear()
+            if scanned == (len(names), len(self._spaces)):
+                return None
+            # More code has been met, which may name more of what was met before.
+            start = scanned[1] if scanned and scanned[0] == len(names) else 0
+            scanned, is_reflective = (len(names), len(self._spaces)), self.is_reflective
+            for space, is_open in self._spaces[start:]:
+                keys = space if is_open and is_reflective else sorted(names.intersection(space))
+                for key in list(keys):
+                    if type(item := space.get(key)) is str:
+                        names.add(item)
+                    elif type(item) not in SCALARS and id(item) not in objects:
+                        pending.append((item, key))
+
+    @property
+    def is_reflective(self) -> bool:
+        return not _REFLECTIVE.isdisjoint(self.names)
+
+    @property
+    def advanced_iterator(self) -> NotFusableError | None:
+        """Where an iterator stands cannot be read, so code that could move one is refused."""
+        if not self._iterators or self.names.isdisjoint(("next", "send", "islice")):
+            return None
+        reason = f"f or g can advance the iterator {self._iterators[0]}"
+        return NotFusableError(reason, "Index a tensor by t instead.")
+
+    def _follow(self, entries: dict[Any, Any], label: str = "") -> None:
+        self._pending += [(x, label or key) for key, x in entries.items() if type(x) not in SCALARS]
+
+    def _whole(self, read: Callable[[Any], dict[Any, Any]], target: Any, label: str) -> None:
+        self.holders.append(Holder(read, target, label))
+        self._follow(read(target), label)
+
+    def _leaf(self, item: Any, label: str) -> None:
+        pass
+
+    def _tensor(self, item: Tensor, label: str) -> None:
+        self.tensors.append(item)
+
+    def _opaque(self, item: Any, label: str) -> None:
+        self.opaque.append((item, label))
+
+    def _iterator(self, item: Any, label: str) -> None:
+        self._iterators.append(label)
+
+    def _scripted(self, item: Any, label: str) -> None:
+        self.has_scripted = True
+
+    def _logger(self, item: Any, label: str) -> None:
+        self.has_logger = True
+
+    def _container(self, item: Any, label: str) -> None:
+        base = next(kind for kind in _READERS if issubclass(type(item), kind))
+        if base.__len__(item) > MAX_OBJECTS:
+            self.is_whole = False
+            self.opaque.append((item, label))
+        else:
+            self._whole(_READERS[base], item, label)
+        if not is_library(type(item).__module__):
+            self._object(item, label)
+
+    def _wrapper(self, item: Any, label: str) -> None:
+        """A method, a property, a partial or a weak reference."""
+        if isinstance(item, functools.partial):
+            parts = [item.func, item.args, item.keywords]
+        elif isinstance(item, weakref.ref):
+            parts = [item()]
+        else:
+            parts = [getattr(item, name, None) for name in ("__func__", "__self__", "fget", "fset")]
+            if getattr(item, "__name__", "") in ("__next__", "send"):
+                self.names.add("next")
+        self._pending += [(part, label) for part in parts if part is not None]
+
+    def _function(self, function: types.FunctionType, label: str) -> None:
+        code, space, cells = function.__code__, function.__globals__, function.__closure__ or ()
+        if original := vars(function).get(COMPILED_FUNCTION):
+            self.has_compiled = True
+            self._pending.append((original, label))
+        elif is_library(space.get("__name__")):
+            # It may be a decorator's wrapper of the user's function.
+            inner = (x for cell in cells for x in read_cell(cell).values())
+            self._pending += [(x, label) for x in inner if callable(x)]
+        else:
+            self.codes.append(code)
+            self.names |= (names := _names_in(code))
+            if id(space) not in self._globals:
+                self.holders.append(
+                    Holder(dict.copy, space, "", self._globals.setdefault(id(space), set()))
+                )
+            self._globals[id(space)] |= names
+            self._follow({key: space[key] for key in sorted(space.keys() & names)})
+            for name, cell in zip(code.co_freevars, cells, strict=True):
+                if name != "__class__" and self.objects.setdefault(id(cell), code) is code:
+                    self._whole(read_cell, cell, name)
+            for defaults in (function.__defaults__, function.__kwdefaults__):
+                if defaults:
+                    self._pending.append((defaults, f"a default of {code.co_name}"))
+            if vars(function):
+                self._namespace(vars(function), vars(function), code.co_name, dict.copy)
+
+    def _namespace(self, space: Any, target: Any, label: str, read: Any = dict.copy) -> None:
+        self.holders.append(Holder(read, target, label, self.names))
+        self._spaces.append((space, read is dict.copy))
+
+    def _python_module(self, module: types.ModuleType, label: str) -> None:
+        name = vars(module).get("__name__", "")
+        self.has_logger |= name == "logging"
+        if name in ("random", "numpy.random"):
+            self.names.add("random")
+        elif not is_library(name):
+            self._namespace(vars(module), module, name, read_class)
+
+    def _class(self, kind: type, label: str) -> None:
+        """One that the code names, and so may construct."""
+        for base in self._bases(kind):
+            self._follow({"__init__": vars(base).get("__init__")})
+
+    def _bases(self, kind: type) -> tuple[type, ...]:
+        own, is_extension = _ancestry(kind)
+        for base in own:
+            if base not in self._classes:
+                self._classes.add(base)
+                self._namespace(vars(base), base, base.__name__, read_class)
+                if is_extension:
+                    self.names.update(name for name in vars(base) if name[:2] != "__")
+        return own
+
+    def _object(self, item: Any, label: str) -> None:
+        kind: Any = type(item)
+        is_named = self._bases(kind) and not _ancestry(kind)[1]
+        if _slots_of(kind):
+            self._whole(read_slots, item, kind.__name__)
+        try:
+            space = object.__getattribute__(item, "__dict__")
+        except (AttributeError, TypeError):
+            space = getattr(item, "__dict__", None) if kind.__module__ == "_thread" else None
+        if type(space) is not dict:
+            return
+        if is_named:
+            self._namespace(space, space, kind.__name__)
+        else:
+            self.holders.append(Holder(dict.copy, space, label or kind.__name__))
+            self._follow(space)
+
+    def _module(self, module: nn.Module, label: str) -> None:
+        kind, space = type(module), vars(module)
+        own, is_extension = _ancestry(kind)
+        is_named = bool(own) and not is_extension
+        if own:
+            self._bases(kind)
+        if is_named:
+            self._namespace(space, space, kind.__name__)
+        else:
+            self.holders.append(Holder(dict.copy, space, kind.__name__))
+            self._follow({key: space[key] for key in sorted(space.keys() - _MODULE_KEYS)})
+        for store in ("_parameters", "_buffers", "_modules", *MODULE_HOOKS):
+            if (entries := space.get(store)) or (entries is not None and is_named):
+                if store == "_modules" and is_named:
+                    self._namespace(entries, entries, kind.__name__)
+                elif isinstance(entries, dict):
+                    self.holders.append(Holder(dict.copy, entries, kind.__name__))
+                    self._follow(entries)
+                else:
+                    self._pending.append((entries, label))
+        self.has_compiled |= space.get("_compiled_call_impl") is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(module: str | None) -> bool:
+    """An installed package may be the user's own, unless it has nothing to do with torch."""
+    package = str(module).partition(".")[0]
+    if package == "fastsde":
+        return not str(module).startswith("fastsde.models")
+    if package in _LIBRARIES:
+        return package != "__main__"
+    if "-packages" not in str(getattr(sys.modules.get(package), "__file__", "")):
+        return False
+    parts = [each for name, each in list(sys.modules.items()) if name.partition(".")[0] == package]
+    spaces = (getattr(part, "__dict__", {}) for part in parts)
+    return not any(space.get("torch") is torch or space.get("nn") is nn for space in spaces)
+
+
+def read_cell(cell: types.CellType) -> dict[Any, Any]:
+    try:
+        return {"cell_contents": cell.cell_contents}
+    except ValueError:
+        return {}
+
+
+def read_class(owner: Any) -> dict[Any, Any]:
+    return vars(owner).copy()
+
+
+def read_slots(item: Any) -> dict[Any, Any]:
+    found = {}
+    for slot in _slots_of(type(item)):
+        try:
+            found[slot.__name__] = slot.__get__(item)
+        except AttributeError:
+            continue
+    return found
+
+
+_READERS: dict[Any, Callable[[Any], dict[Any, Any]]] = {
+    dict: dict.copy,
+    **{
+        kind: lambda items, kind=kind: dict(enumerate(kind.__iter__(items)))  # type: ignore[misc]
+        for kind in (list, tuple, collections.deque, set, frozenset)
+    },
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    """A string may be a name too, for getattr. Constructors are followed only from their class."""
+    names, constants = set(code.co_names), list(code.co_consts)
+    for item in constants:
+        if isinstance(item, types.CodeType):
+            names |= _names_in(item)
+        elif isinstance(item, tuple):
+            constants += item
+        elif isinstance(item, str) and item.isidentifier():
+            names.add(item)
+    return frozenset(names - {"__init__"})
+
+
+@functools.lru_cache(maxsize=1024)
+def _ancestry(kind: type) -> tuple[tuple[type, ...], bool]:
+    """The user's classes among its bases, and whether a library's, which may use any attribute."""
+    own = tuple(base for base in kind.__mro__ if not is_library(base.__module__))
+    neutral = [b for b in kind.__mro__ if b.__module__ in ("abc", "typing")] + [object, nn.Module]
+    return own, any(base not in own and base not in neutral for base in kind.__mro__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> tuple[Any, ...]:
+    spaces = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return tuple(x for space in spaces for x in space.values() if type(x) is _SLOT)
+
+
+_SLOT = types.MemberDescriptorType
+_WRAPPERS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, property)
+_KINDS: tuple[tuple[Any, Any], ...] = (
+    (Tensor, Reach._tensor),
+    ((torch.jit.ScriptModule, torch.jit.ScriptFunction, ScriptMethod), Reach._scripted),
+    (nn.Module, Reach._module),
+    (types.FunctionType, Reach._function),
+    ((*_WRAPPERS, staticmethod, classmethod, functools.partial, weakref.ref), Reach._wrapper),
+    (types.ModuleType, Reach._python_module),
+    (type, Reach._class),
+    ((*SCALARS, np.generic, range, slice, type(functools.cache(len))), Reach._leaf),
+    ((*_STATEFUL, *_NUMPY_GENERATORS), Reach._opaque),
+    ((logging.Logger, logging.LoggerAdapter), Reach._logger),
+    (tuple(_READERS), Reach._container),
+)
+
+
+class _Visitors(dict[type, Any]):
+    def __missing__(self, kind: type) -> Any:
+        if len(self) > 4096:
+            self.clear()
+        found = next((visitor for base, visitor in _KINDS if issubclass(kind, base)), None)
+        if found is None and str(kind.__module__).startswith(("torch._", "sympy")):
+            found = Reach._leaf
+        elif found is None:
+            is_builtin = isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType)
+            found = Reach._iterator if is_builtin else Reach._object
+        return self.setdefault(kind, found)
+
+
+_VISITORS = _Visitors()

@@ -1,0 +1,139 @@
+"""What `sdeint_adjoint` adds to a solve: little memory step by step, and a choice of tensors."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastsde.capture.effects import Generators, memory_of
+from fastsde.capture.reach import Reach
+from fastsde.capture.snapshot import Snapshot
+from fastsde.solver.pieces import Piece, check_repeated
+from fastsde.torch_internals import unseen_by_checkpoints
+
+# (the inputs, the outputs' cotangents) -> the inputs' gradients
+Pullback = Callable[[Sequence[Tensor], Sequence[Tensor | None]], Sequence[Tensor | None]]
+
+
+class _Node(torch.autograd.Function):
+    """Gives values that have no graph a backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, pullback: Pullback, values: list[Tensor], *inputs: Tensor) -> Any:
+        ctx.pullback, ctx.inputs = pullback, inputs
+        ctx.set_materialize_grads(False)
+        return tuple(value.detach() for value in values)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(cotangent is None for cotangent in cotangents):
+            return (None,) * (2 + len(ctx.inputs))
+        return None, None, *ctx.pullback(ctx.inputs, cotangents)
+
+
+def _gradients(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Nothing flows on through an input, since the caller's own backward pass takes it there."""
+    pairs = zip(outputs, cotangents, strict=True)
+    used = [(y, v) for y, v in pairs if v is not None and y.requires_grad]
+    wanted = [x for x in inputs if x.requires_grad]
+    if not (used and wanted):
+        return [None] * len(inputs)
+    with contextlib.ExitStack() as fences:
+        for node in filter(None, (x.grad_fn for x in wanted)):
+            fences.enter_context(node.register_prehook(lambda flowing: (None,) * len(flowing)))
+        ys, vs = zip(*used, strict=True)
+        found = iter(
+            torch.autograd.grad(ys, wanted, vs, True, torch.is_grad_enabled(), allow_unused=True)
+        )
+    return [next(found) if x.requires_grad else None for x in inputs]
+
+
+def only_for(
+    parameters: Sequence[Tensor], solve: Piece, states: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """solve(states), with gradients for the states and these tensors alone."""
+    inner = [state.view_as(state) for state in states]
+    trajectory, finals = solve(inner)
+    outputs = [trajectory, *finals]
+    trajectory, *finals = _Node.apply(
+        lambda _, cotangents: _gradients(outputs, [*inner, *parameters], cotangents),
+        outputs,
+        *states,
+        *parameters,
+    )
+    return trajectory, finals
+
+
+def recomputed(
+    piece: Piece, roots: Iterable[Any], written: list[Tensor], states: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """piece(states), keeping no graph: backward runs it again, with all that `roots` reach as it
+    is now. By then the user may have set another context, and f may have moved its own state on.
+
+    `written` are the tensors that f and g are known to change in place.
+    """
+    reach, device = Reach(roots), states[0].device.type
+    before, generators = Snapshot(reach, written), Generators()
+    autocast = contextlib.nullcontext
+    if device in ("cpu", "cuda"):
+        settings = (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device), False)
+        autocast = functools.partial(torch.autocast, device, *settings)  # type: ignore[assignment]
+    known = set(map(memory_of, written))
+    others = [x for x in reach.tensors if not x.is_inference() and memory_of(x) not in known]
+    versions, inner = [x._version for x in others], [state.view_as(state) for state in states]
+    with unseen_by_checkpoints(), autocast():
+        trajectory, finals = piece(inner)
+    if versions != [x._version for x in others] or not before.can_undo(Snapshot(reach)):
+        return trajectory, finals
+    references = _sources([trajectory, *finals], inner, reach.tensors)
+    values = [trajectory.detach(), *(final.detach() for final in finals)]
+    # A leaf that f made for itself goes with the graph.
+    del trajectory, finals
+    sources = [tensor for reference in references if (tensor := reference()) is not None]
+    final, count = values[1].clone(), len(states)
+
+    def pullback(inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> Any:
+        is_differentiated = torch.is_grad_enabled()
+        with contextlib.ExitStack() as undo:
+            undo.callback(Snapshot(reach, written).restore)
+            undo.callback(Generators().restore)
+            before.restore()
+            generators.restore()
+            with torch.enable_grad(), autocast():
+                starts = [
+                    x.view_as(x)
+                    if is_differentiated
+                    else x.detach().requires_grad_(x.requires_grad)
+                    for x in inputs[:count]
+                ]
+                trajectory, finals = piece(starts)
+            check_repeated(finals[0].detach(), final)
+            return _gradients([trajectory, *finals], [*starts, *inputs[count:]], cotangents)
+
+    trajectory, *finals = _Node.apply(pullback, values, *states, *sources)
+    return trajectory, finals
+
+
+def _sources(
+    outputs: list[Tensor], states: list[Tensor], held: list[Tensor]
+) -> list[weakref.ref[Tensor]]:
+    """The tensors from outside that the outputs' graph starts from, other than the states."""
+    ends = {(x.grad_fn, x.output_nr): x for x in held if x.grad_fn}
+    seen: set[Any] = {None, *(state.grad_fn for state in states)}
+    found: dict[int, Tensor] = {}
+    pending = [(y.grad_fn, y.output_nr) for y in outputs]
+    while pending:
+        node, _ = edge = pending.pop()
+        tensor = ends.get(edge, getattr(node, "variable", None))
+        if isinstance(tensor, Tensor):
+            found[id(tensor)] = tensor
+        elif node not in seen:
+            seen.add(node)
+            pending += node.next_functions  # type: ignore[union-attr]
+    return [weakref.ref(tensor) for tensor in found.values()]

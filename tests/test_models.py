@@ -178,7 +178,7 @@ def test_a_hook_sees_every_step_of_forward():
     sde, _, coeffs, times = model_with_path(GSDE)
     expected, seen = sde(coeffs, times, seed=1), []
     sde.drift_layers[0].register_forward_hook(lambda m, x, out: seen.append(out))
-    with pytest.warns(fastsde.FallbackWarning, match="append at test_models.py"):
+    with pytest.warns(fastsde.FallbackWarning, match=r"test_models.py:\d+ changes seen"):
         assert_matches(sde(coeffs, times, seed=1), expected)
     assert len(seen) >= len(times) - 1
 

@@ -166,8 +166,8 @@ def _listen(undo: contextlib.ExitStack) -> None:
     logging.setLogRecordFactory(counted)
     undo.callback(logging.setLogRecordFactory, make_record)
     if sys.stdout and sys.stderr:
-        undo.enter_context(contextlib.redirect_stdout(_Stream(sys.stdout)))  # type: ignore[type-var]
-        undo.enter_context(contextlib.redirect_stderr(_Stream(sys.stderr)))  # type: ignore[type-var]
+        undo.enter_context(contextlib.redirect_stdout(_Stream(sys.stdout)))
+        undo.enter_context(contextlib.redirect_stderr(_Stream(sys.stderr)))
 
 
 LISTENING = Interception(_listen)

@@ -12,6 +12,7 @@ import io
 import logging
 import random
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable
@@ -229,10 +230,11 @@ class Reach:
         is_named = self._bases(kind) and not _ancestry(kind)[1]
         if _slots_of(kind):
             self._whole(read_slots, item, kind.__name__)
+        base = threading.local if issubclass(kind, threading.local) else object
         try:
-            space = object.__getattribute__(item, "__dict__")
+            space = base.__getattribute__(item, "__dict__")
         except (AttributeError, TypeError):
-            space = getattr(item, "__dict__", None) if kind.__module__ == "_thread" else None
+            return
         if type(space) is not dict:
             return
         if is_named:
@@ -242,7 +244,8 @@ class Reach:
             self._follow(space)
 
     def _module(self, module: nn.Module, label: str) -> None:
-        kind, space = type(module), vars(module)
+        kind: Any = type(module)
+        space = vars(module)
         own, is_extension = _ancestry(kind)
         is_named = bool(own) and not is_extension
         if own:
@@ -291,8 +294,9 @@ def read_class(owner: Any) -> dict[Any, Any]:
 
 
 def read_slots(item: Any) -> dict[Any, Any]:
+    kind: Any = type(item)
     found = {}
-    for slot in _slots_of(type(item)):
+    for slot in _slots_of(kind):
         try:
             found[slot.__name__] = slot.__get__(item)
         except AttributeError:
@@ -303,7 +307,7 @@ def read_slots(item: Any) -> dict[Any, Any]:
 _READERS: dict[Any, Callable[[Any], dict[Any, Any]]] = {
     dict: dict.copy,
     **{
-        kind: lambda items, kind=kind: dict(enumerate(kind.__iter__(items)))  # type: ignore[misc]
+        kind: lambda items, kind=kind: dict(enumerate(kind.__iter__(items)))
         for kind in (list, tuple, collections.deque, set, frozenset)
     },
 }

@@ -139,7 +139,8 @@ class Recorder(TorchFunctionMode):
 
     def run(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Recording]:
         """`inputs` are t, y and perhaps noise."""
-        grad_enabled = torch.is_grad_enabled()
+        grad_enabled = self._expects_gradients = torch.is_grad_enabled()
+        self._had_forward_mode: bool = is_forward_grad_enabled()
         self._derived.update(map(self._enter, inputs))
         with self:
             result = function(*inputs)
@@ -165,15 +166,18 @@ class Recorder(TorchFunctionMode):
         self._line = (file, frame.f_lineno)
         name, in_place, is_pure, lifts = operation
         grad_enabled, self._is_derived = torch.is_grad_enabled(), False
-        if not (grad_enabled or is_forward_grad_enabled() or torch.is_inference_mode_enabled()):
+        if not grad_enabled and self._is_in_custom_function():
             self.refuse(name, *effects.CUSTOM_FUNCTION)
+        if name == "_set_grad_enabled":
+            self._expects_gradients = args[0]
         counted = len(self._numbers)
         if name == "getitem":
             arguments = self._template(args[:1], FLOATS)
             arguments += self._template(args[1:], FRACTIONS if self._is_derived else NUMBERS)
         else:
             arguments = self._template(args, lifts)
-        keywords, overwritten = (), None
+        keywords: tuple[Any, ...] = ()
+        overwritten = None
         if kwargs:
             keywords = (*kwargs, *self._template(kwargs.values(), lifts))
             in_place = in_place or bool(kwargs.get("inplace"))
@@ -213,6 +217,12 @@ class Recorder(TorchFunctionMode):
         if len(self._calls) > MAX_CALLS:
             self.obstacles.append(NotFusableError(f"it has over {MAX_CALLS:,} operations"))
         return result
+
+    def _is_in_custom_function(self) -> bool:
+        """One switches both kinds of gradient off, unseen. The whole solve may be in another."""
+        if is_forward_grad_enabled() or torch.is_inference_mode_enabled():
+            return False
+        return self._expects_gradients or self._had_forward_mode
 
     def refuse(self, name: str, problem: str, advice: str = "") -> None:
         self.obstacles.append(_refusal(name, self._line, problem, advice))

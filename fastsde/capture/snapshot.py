@@ -167,7 +167,7 @@ def _state_of(item: Any) -> Any:
     if isinstance(item, np.random.RandomState):
         return pickle.dumps(item.get_state(legacy=False))
     if isinstance(item, np.random.Generator | np.random.BitGenerator):
-        return pickle.dumps(getattr(item, "bit_generator", item).state)
+        return pickle.dumps(_bits_of(item).state)
     if isinstance(item, random.Random):
         return None if isinstance(item, random.SystemRandom) else item.getstate()
     if isinstance(item, io.IOBase):
@@ -175,6 +175,10 @@ def _state_of(item: Any) -> Any:
             return item.tell()
         return None
     return bytes(item) if isinstance(item, bytearray | array.array) else len(item)
+
+
+def _bits_of(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
 
 
 def _set_state(item: Any, state: Any) -> None:
@@ -186,7 +190,7 @@ def _set_state(item: Any, state: Any) -> None:
     elif isinstance(item, np.random.RandomState):
         item.set_state(pickle.loads(state))
     elif isinstance(item, np.random.Generator | np.random.BitGenerator):
-        getattr(item, "bit_generator", item).state = pickle.loads(state)
+        _bits_of(item).state = pickle.loads(state)
     elif isinstance(item, random.Random):
         item.setstate(state)
     elif isinstance(item, bytearray | array.array):

@@ -228,9 +228,9 @@ class Watcher:
             return
         # A view that was made unseen, as Variable makes one, would pass for a constant.
         values = (*stage.trace.inputs, *stage.trace.values)
-        memory = {memory_of(stage.data_of(value)) for value in values if value.depends}
+        made = {memory_of(stage.data_of(v)): v.index for v in reversed(values) if v.depends}
         tensors = stage.recording.tensors
-        if has_unseen_work or any(memory_of(tensors[slot]) in memory for slot in stage.strangers):
+        if has_unseen_work or any(made.get(memory_of(tensors[i]), i) < i for i in stage.strangers):
             self._refuse(
                 f"{self._where(stage)} gets a new tensor or number from unseen code", _UNSEEN
             )
@@ -266,7 +266,7 @@ class Watcher:
         )
 
     def fingerprint(self) -> Hashable:
-        """Of all that the functions can read but for their counters, or None if that is too much."""
+        """Of all that the functions can read but their counters. None if that is too much."""
         return self._snapshot.fingerprint(self._counted) if self.reach.is_whole else None
 
     @property

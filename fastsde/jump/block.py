@@ -130,7 +130,10 @@ class JumpDiffusion(nn.Module):
     def _problem(self, settings: JumpSettings, h: Tensor, seed: Tensor | None) -> Problem:
         if FAULT or is_transformed():
             raise NotFusableError(FAULT or TRANSFORMED)
-        return whole.problem_of(self.drift, settings, h, seed)
+        drift = self.drift
+        # Where a write to h could not be noticed, it must not matter.
+        guarded = (lambda t, x: drift(t, x.clone())) if _version(h) is None else drift
+        return whole.problem_of(guarded, settings, h, seed)
 
     def _solve(self, h: Tensor) -> Tensor:
         settings, h = self._settings(), _checked_state(h)
@@ -143,7 +146,7 @@ class JumpDiffusion(nn.Module):
         seed = seeding.random_seed(h.device) if seed is None and draws else seed
         take = functools.partial(_take_steps, settings, backend, seed if draws else None, h.dtype)
         try:
-            task = self._problem(settings, h.clone() if version is None else h, seed)
+            task = self._problem(settings, h, seed)
         except NotFusableError:
             # No warning: for a convolutional drift, this is the fast way.
             return take(self.drift, range(settings.steps), h.to(working_dtype(h.dtype))).to(h.dtype)

@@ -63,7 +63,7 @@ class _Steps(Stepwise):
 
 
 class _Kernel(Fused):
-    def advance(self, *args: Any) -> tuple[Tensor, list[Tensor]]:  # type: ignore[override]
+    def advance(self, *args: Any) -> tuple[Tensor, list[Tensor]]:
         try:
             return super().advance(*args)
         except KernelUnavailableError as error:

@@ -124,7 +124,7 @@ def _sources(
     outputs: list[Tensor], states: list[Tensor], held: list[Tensor]
 ) -> list[weakref.ref[Tensor]]:
     """The tensors from outside that the outputs' graph starts from, other than the states."""
-    ends = {(x.grad_fn, x.output_nr): x for x in held if x.grad_fn}
+    ends: dict[Any, Tensor] = {(x.grad_fn, x.output_nr): x for x in held if x.grad_fn}
     seen: set[Any] = {None, *(state.grad_fn for state in states)}
     found: dict[int, Tensor] = {}
     pending = [(y.grad_fn, y.output_nr) for y in outputs]

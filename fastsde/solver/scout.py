@@ -68,7 +68,7 @@ class Scout:
 
 
 class Heard:
-    """Gives the kernel the increments that the scout was given: a bm need not answer twice alike."""
+    """Gives the kernel the increments that the scout got: a bm need not answer twice alike."""
 
     def __init__(self, noise: Noise) -> None:
         self._noise, self.bm, self.seed = noise, noise.bm, noise.seed

@@ -112,6 +112,9 @@ class Watched:
         else:
             inputs = [t, self._own(y), *noise]
             result, self.first[name] = self.watcher.call(name, function, inputs, True)
+            # Under torchsde it would have changed y0 itself, and would be told so from now on.
+            if self.first[name].trace.saw_no_gradient and inputs[1].requires_grad > y.requires_grad:
+                self.problem = problem._replace(y0=y.detach().requires_grad_())
         if self._steps_called:
             self._unused[name] = result
         return result
@@ -309,6 +312,9 @@ class Watched:
             )
         )
 
+        def times_of(position: int) -> Tensor:
+            return times()[position][1]
+
         def find(tabulates: bool) -> tuple[Record, int]:
             stages, length = self._stages, 0
             is_own = (
@@ -319,10 +325,9 @@ class Watched:
             while not length:
                 if is_own:
                     stages = _shared(scout.calls_at(start, self.watcher.obstacles))
+                steps = grid.steps - start
                 tracks = [
-                    Track(
-                        stage, self.watcher, grid.steps - start, lambda i=i: times()[i][1], is_own
-                    )  # type: ignore[misc]
+                    Track(stage, self.watcher, steps, functools.partial(times_of, i), is_own)
                     for i, stage in enumerate(stages)
                 ]
                 limit = min(track.length for track in tracks)

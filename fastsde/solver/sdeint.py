@@ -195,7 +195,9 @@ def _solve(given: Arguments, adjoint: AdjointArguments | None, unused: Mapping[s
     if given.method == "log_ode":
         return _hand_over(given, adjoint, task, parameters)
     if parameters and torch.is_grad_enabled() and not is_transformed():
-        task = task._replace(y0=_WithZeroGradients.apply(task.y0, *parameters))
+        # A lazy one has no shape until f is called.
+        shaped = [tensor for tensor in parameters if not torch.nn.parameter.is_lazy(tensor)]
+        task = task._replace(y0=_WithZeroGradients.apply(task.y0, *shaped))
     if adjoint and adjoint.adjoint_params is not None and _leaves_out(task, parameters):
         trajectory, extra_state = adjoint_of.only_for(
             parameters,

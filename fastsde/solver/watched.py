@@ -115,6 +115,7 @@ class Watched:
             # Under torchsde it would have changed y0 itself, and would be told so from now on.
             if self.first[name].trace.saw_no_gradient and inputs[1].requires_grad > y.requires_grad:
                 self.problem = problem._replace(y0=y.detach().requires_grad_())
+                self.watcher.is_settled = False
         if self._steps_called:
             self._unused[name] = result
         return result

@@ -40,10 +40,14 @@ KERNEL fast_math(const float* x, float* table) {
     const float a = x[thread_index()];
     float tangent;
     asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(a));
-    unsigned shortened;
+    unsigned shortened, even;
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(even) : "f"(a));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(x));
+    __threadfence();
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(shortened) : "f"(a));
     Results<float>(table) << __expf(a) << __logf(a) << __sinf(a) << __cosf(a) << __fdividef(1, a)
-                          << __saturatef(a) << tangent << __uint_as_float(shortened);
+                          << __saturatef(a) << tangent << __uint_as_float(shortened)
+                          << __uint_as_float(even);
 }
 
 template <class Signed, class Unsigned>
@@ -79,6 +83,12 @@ KERNEL narrow(const signed char* bytes, const short* halves, signed char* copy, 
     copy[lane] = staged[31 - lane];
     Results<float>(table) << bytes[lane] << halves[lane] << (unsigned char)bytes[31 - lane]
                           << (unsigned short)halves[31 - lane] << staged[lane ^ 1];
+}
+
+KERNEL extremes(const int* x, int* table) {
+    const int a = x[threadIdx.x], b = x[32 + threadIdx.x], c = x[64 + threadIdx.x];
+    Results<int>(table) << min(min(a, b), c) << max(max(a, b), 0) << __vmins2(a, b)
+                        << __vmaxu2(a, b) << __viaddmax_s16x2(a, b, c);
 }
 
 KERNEL across_lanes(const int* x, int* table) {
@@ -126,6 +136,12 @@ KERNEL divergent(const int* x, int* table) {
     out << value;
 }
 
+__device__ __noinline__ int fibonacci(int n) {
+    return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2);
+}
+
+KERNEL recursive(int* x) { x[threadIdx.x] = fibonacci(x[threadIdx.x]); }
+
 KERNEL big_stack(const int* order, int* table) {
     constexpr int kLength = 3000;
     int squares[kLength];
@@ -135,14 +151,14 @@ KERNEL big_stack(const int* order, int* table) {
 }
 
 struct ManyParameters {
-    int values[2000];
+    int values[8185];
 };
 __device__ const short kPrimes[] = {2, 3, 5, 7, 11, 13, 17, 19};
 __constant__ int kCubes[] = {0, 1, 8, 27, 64, 125, 216, 343};
 
 KERNEL tables(const __grid_constant__ ManyParameters many, const int* order, int* table) {
     const int k = order[threadIdx.x];
-    Results<int>(table) << many.values[k] << many.values[1999 - blockIdx.x] << kPrimes[k % 8]
+    Results<int>(table) << many.values[k] << many.values[8184 - blockIdx.x] << kPrimes[k % 8]
                         << kCubes[k % 8];
 }
 

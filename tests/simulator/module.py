@@ -100,7 +100,7 @@ class Module:
             threads=threads,
             together=together,
             shared_bytes=shared_bytes,
-            stack_bytes=kernel.stack_bytes,
+            stack_bytes=_stack_bytes(kernel),
             l1_bytes=SHARED_AND_L1_BYTES - together * (shared_bytes + RESERVED_SHARED),
             latencies=LATENCIES[latencies],
             banks=tuple(map(_extent, banks)),
@@ -160,6 +160,11 @@ def _round_up(number, multiple):
     return number + -number % multiple
 
 
+def _stack_bytes(kernel):
+    """At least the driver's default, as the compiler cannot size a recursion's stack."""
+    return max(kernel.stack_bytes, 1024)
+
+
 def _bank(contents):
     """Padded, as the compiler may widen a load past the last item."""
     padded = bytes(contents) + bytes(-len(contents) % 16)
@@ -169,7 +174,7 @@ def _bank(contents):
 def _launch_bank(kernel, blocks, threads, parameters):
     """Constant bank 0: what the driver tells a kernel, and then its parameters."""
     windows = interface.SHARED_WINDOW, interface.LOCAL_WINDOW
-    start = struct.pack("6I2QI", threads, 1, 1, blocks, 1, 1, *windows, kernel.stack_bytes)
+    start = struct.pack("6I2QI", threads, 1, 1, blocks, 1, 1, *windows, _stack_bytes(kernel))
     bank = _bank(start.ljust(kernel.parameter_offset, b"\0") + parameters)
     address = bank.data_ptr() + kernel.parameter_offset
     struct.pack_into("Q", bank.numpy(), PARAMETERS_ADDRESS, address)

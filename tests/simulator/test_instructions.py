@@ -90,8 +90,10 @@ def test_math_functions(module, dtype):
 
 def test_fast_math(module):
     a = torch.rand(32) * 2 + 0.1
+    a[0] = 1 + 2**-11  # halfway between two TF32 numbers
     shortened = (a.view(torch.int32) + 0x1000 & ~0x1FFF).view(torch.float32)
     expected = [a.exp(), a.log(), a.sin(), a.cos(), 1 / a, a.clamp(max=1), a.tanh(), shortened]
+    expected.append(a.half().float())  # which has as many digits as TF32
     table = results(module, "fast_math", a, rows=len(expected), dtype=a.dtype)
     torch.testing.assert_close(table, torch.stack(expected), rtol=1e-6, atol=1e-6)
 
@@ -157,6 +159,15 @@ def test_bytes_and_halves(module):
     assert torch.equal(copy, small.flip(0))
 
 
+def test_extremes_of_words_and_their_halves(module):
+    x = torch.randint(-(1 << 31), 1 << 31, (3, 32), dtype=torch.int32)
+    a, b, c = x.view(torch.int16)
+    greater_unsigned = torch.where(a ^ -32768 > b ^ -32768, a, b)
+    halves = torch.stack([a.minimum(b), greater_unsigned, (a + b).maximum(c)]).view(torch.int32)
+    expected = torch.stack([x.amin(0), x[:2].amax(0).relu(), *halves])
+    assert torch.equal(results(module, "extremes", x, rows=5, dtype=x.dtype), expected)
+
+
 def ballot(holds):
     return signed(int((holds.long() << LANES).sum()), 32)
 
@@ -192,6 +203,12 @@ def test_divergent_lanes_meet_again(module):
     assert results(module, "divergent", x, rows=5, dtype=x.dtype).tolist() == expected.tolist()
 
 
+def test_recursion(module):
+    x = LANES.int() % 8
+    launch(module, "recursive", 1, 32, x)
+    assert x.tolist() == [0, 1, 1, 2, 3, 5, 8, 13] * 4
+
+
 def test_big_stack(module):
     order = torch.randint(3000, (32,), dtype=torch.int32)
     (table,) = results(module, "big_stack", order, rows=1, dtype=order.dtype)
@@ -211,9 +228,9 @@ def test_spills(module):
 
 @pytest.mark.parametrize(("name", "rows"), [("tables", 4), ("parameter_by_reference", 1)])
 def test_large_parameters_and_constant_tables(module, name, rows):
-    values, order = torch.randperm(2000).int(), torch.randint(2000, (32,), dtype=torch.int32)
+    values, order = torch.randperm(8185).int(), torch.randint(8185, (32,), dtype=torch.int32)
     table = torch.zeros(rows, 32, dtype=torch.int32)
-    parameters = struct.pack("2000iPP", *values.tolist(), order.data_ptr(), table.data_ptr())
+    parameters = struct.pack("8185iPP", *values.tolist(), order.data_ptr(), table.data_ptr())
     module.launch(name, 1, 32, 0, parameters, [table], read_only=[order])
     primes = torch.tensor([2, 3, 5, 7, 11, 13, 17, 19])
     expected = values[order], values[-1].expand(32), primes[order % 8], (order % 8) ** 3

@@ -64,31 +64,38 @@ inline void match(Operands& op) {
     op.put_predicate(0, all ? kAllLanes : 0);
 }
 
+// The four lanes that hold a row of a fragment.
+using Quad = double __attribute__((vector_size(32)));
+
+inline void add_product(Quad& sum, double x, const Quad& y) {
+    sum = Quad{std::fma(x, y[0], sum[0]), std::fma(x, y[1], sum[1]), std::fma(x, y[2], sum[2]),
+               std::fma(x, y[3], sum[3])};
+}
+
 // D = A B + C, with 8 columns. `fragment(operand, element)` gives one element of every lane, in
 // the layout of PTX's mma.sync, and `put(element, values)` takes one.
 template <class Fragment, class Put>
 void matrix_product(int rows, int depth, Fragment fragment, Put put) {
     const int halves = rows / 8;
-    Lanes<double> sums[4];
-    for (int e = 0; e < 2 * halves; ++e) sums[e] = fragment(3, e);
+    Quad sums[4][8];
+    for (int e = 0; e < 2 * halves; ++e) memcpy(sums[e], fragment(3, e).data(), sizeof sums[e]);
     for (int quad = 0; quad < depth / 4; ++quad) {
         const Lanes<double> b = fragment(2, quad);
+        Quad right[2][4];  // the even and the odd columns of B's rows
+        for (int lane = 0; lane < kLanes; ++lane) right[lane / 4 % 2][lane % 4][lane / 8] = b[lane];
         for (int half = 0; half < halves; ++half) {
             const Lanes<double> a = fragment(1, quad * halves + half);
-            for (int k = 0; k < 4; ++k) {
-                for (int odd = 0; odd < 2; ++odd) {
-                    const double columns[] = {b[4 * odd + k], b[4 * odd + 8 + k],
-                                              b[4 * odd + 16 + k], b[4 * odd + 24 + k]};
-                    double* sum = sums[2 * half + odd].data();
-                    for (int row = 0; row < 8; ++row, sum += 4) {
-                        const double x = a[4 * row + k];
-                        for (int j = 0; j < 4; ++j) sum[j] = std::fma(x, columns[j], sum[j]);
-                    }
+            for (int odd = 0; odd < 2; ++odd) {
+                for (int row = 0; row < 8; ++row) {
+                    Quad sum = sums[2 * half + odd][row];
+#pragma GCC unroll 4
+                    for (int k = 0; k < 4; ++k) add_product(sum, a[4 * row + k], right[odd][k]);
+                    sums[2 * half + odd][row] = sum;
                 }
             }
         }
     }
-    for (int e = 0; e < 2 * halves; ++e) put(e, sums[e]);
+    for (int e = 0; e < 2 * halves; ++e) put(e, bit_cast<Lanes<double>>(sums[e]));
 }
 
 inline void tf32_product(Operands& op) {

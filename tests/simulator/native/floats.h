@@ -199,6 +199,14 @@ inline void execute(Operands& op) {
             return compare_doubles(op);
         case kF2F:
             return op.has(kWIDE) ? op.put(widened(op.floats(1))) : op.put(narrowed(op.doubles(1)));
+        case kF2FP: {  // to the nearest TF32, ties to even
+            if (!op.has(kTF32)) not_implemented();
+            const auto a = op.floats(1);
+            return op.compute([&](int lane) {
+                const u32 x = bit_cast<u32>(a[lane]);
+                return (std::isnan(a[lane]) ? kCanonicalNan : x + 0xfff + bit(x, 13)) & ~0x1fffu;
+            });
+        }
         case kFRND:
             return op.has(kF64) ? op.put(whole_numbers(op)) : op.put(narrowed(whole_numbers(op)));
         case kF2I:

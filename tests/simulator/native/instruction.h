@@ -10,16 +10,17 @@
 #define INTEGER_OPCODES(_) \
     _(MOV) _(SEL) _(CS2R) _(S2R) _(R2UR) _(P2R) _(R2P) _(PLOP3) _(IABS) _(IADD3) _(IMAD) _(ISETP) \
     _(LEA) _(LOP3) _(SHF) _(SGXT) _(BMSK) _(FLO) _(POPC) _(BREV) _(PRMT) _(VIADD) _(VIMNMX) \
-    _(VIADDMNMX) _(HFMA2) _(LDC)
+    _(VIMNMX3) _(VIADDMNMX) _(HFMA2) _(LDC)
 #define FLOAT_OPCODES(_) \
     _(FADD) _(FMUL) _(FFMA) _(FMNMX) _(FSEL) _(FSET) _(FSETP) _(FCHK) _(MUFU) _(DADD) _(DMUL) \
-    _(DFMA) _(DSETP) _(F2F) _(F2I) _(I2F) _(I2FP) _(FRND)
+    _(DFMA) _(DSETP) _(F2F) _(F2FP) _(F2I) _(I2F) _(I2FP) _(FRND)
 #define COLLECTIVE_OPCODES(_) _(SHFL) _(VOTE) _(REDUX) _(MATCH) _(HMMA) _(DMMA)
 #define MEMORY_OPCODES(_) \
     _(LD) _(LDG) _(LDL) _(LDS) _(LDSM) _(ST) _(STG) _(STL) _(STS) _(STSM) _(ATOMG) _(REDG)
 #define CONTROL_OPCODES(_) \
-    _(NOP) _(YIELD) _(DEPBAR) _(BRA) _(BRX) _(CALL) _(RET) _(EXIT) _(BPT) _(BSSY) _(BSYNC) _(BREAK) \
-    _(BMOV) _(WARPSYNC) _(ENDCOLLECTIVE) _(BAR) _(B2R)
+    _(NOP) _(YIELD) _(DEPBAR) _(BRA) _(BRX) _(CALL) _(RET) _(EXIT) _(BPT) _(BSSY) _(BSYNC) \
+    _(BREAK) _(BMOV) _(WARPSYNC) _(ENDCOLLECTIVE) _(BAR) _(B2R) \
+    _(MEMBAR) _(ERRBAR) _(CGAERRBAR) _(CCTL)
 
 #define MODIFIERS(_) \
     _(X) _(HI) _(WIDE) _(SX32) _(L) _(R) _(W) _(SH) _(EX) _(AND) _(OR) _(XOR) _(MIN) _(MAX) _(ADD) \
@@ -28,7 +29,7 @@
     _(EX2) _(LG2) _(RCP) _(RSQ) _(SQRT) _(SIN) _(COS) _(TANH) _(RCP64H) _(RSQ64H) _(DIV) _(CONV) \
     _(COLLECTIVE) _(CLEAR) _(ARV) _(RED) _(IDX) _(BFLY) _(UP) _(DOWN) _(ANY) _(ALL) _(CONSTANT) \
     _(B1) _(B2) _(B3) _(2) _(4) _(32) _(64) _(128) _(1684) _(1688) _(8x8x4) _(16x8x4) \
-    _(16x8x8) _(16x8x16)
+    _(16x8x8) _(16x8x16) _(16x2) _(U16x2) _(S16x2) _(RELU)
 
 #define ENUMERATOR(name) k##name,
 enum Opcode {

@@ -121,11 +121,32 @@ inline u32 reverse_bits(u32 x) {
     return result;
 }
 
+inline bool in_halves(const Operands& op) {
+    return op.has(k16x2) || op.has(kU16x2) || op.has(kS16x2);
+}
+
+inline Lanes<u32> sum(const Operands& op) {
+    const auto a = op.integers(1), b = op.integers(2);
+    if (!in_halves(op)) return per_lane([&](int lane) { return a[lane] + b[lane]; });
+    if (op[1].negated || op[2].negated) not_implemented();
+    return per_lane([&](int lane) {
+        return ((a[lane] + b[lane]) & 0xffff) + (a[lane] & ~0xffff) + (b[lane] & ~0xffff);
+    });
+}
+
 // The lesser where the predicate holds, else the greater.
-inline void put_extreme(Operands& op, const Lanes<u32>& a, const Lanes<u32>& b) {
-    const u32 bias = op.has(kU32) ? 0 : kSignBit;
-    const Mask less = lanes_where([&](int lane) { return (a[lane] ^ bias) < (b[lane] ^ bias); });
-    op.put(select(less ^ op.predicate(0), b, a));
+inline Lanes<u32> extreme(const Operands& op, const Lanes<u32>& a, const Lanes<u32>& b) {
+    const auto of_bits = [&](u32 field) {
+        const u32 sign = op.has(kU32) || op.has(kU16x2) ? 0 : field & ~(field >> 1);
+        const Mask less = lanes_where(
+            [&](int lane) { return ((a[lane] & field) ^ sign) < ((b[lane] & field) ^ sign); });
+        const auto chosen = select(less ^ op.predicate(0), b, a);
+        const u32 clears = op.has(kRELU) ? sign : 0;
+        return per_lane([&](int lane) { return chosen[lane] & clears ? 0 : chosen[lane] & field; });
+    };
+    if (!in_halves(op)) return of_bits(~0u);
+    const auto high = of_bits(0xffff0000), low = of_bits(0xffff);
+    return per_lane([&](int lane) { return high[lane] | low[lane]; });
 }
 
 inline void compare(Operands& op) {
@@ -225,14 +246,13 @@ inline void execute(Operands& op) {
             return add_with_carries(op, addend(op[1], op.bits(1)), addend(op[2], op.bits(2)),
                                     addend(op[3], op.bits(3)));
         case kVIADD:
-        case kVIADDMNMX: {
-            const auto a = op.integers(1), b = op.integers(2);
-            const auto sum = per_lane([&](int lane) { return a[lane] + b[lane]; });
-            if (op.instruction.opcode == kVIADD) return op.put(sum);
-            return put_extreme(op, sum, op.integers(3));
-        }
+            return op.put(sum(op));
+        case kVIADDMNMX:
+            return op.put(extreme(op, sum(op), op.integers(3)));
         case kVIMNMX:
-            return put_extreme(op, op.integers(1), op.integers(2));
+            return op.put(extreme(op, op.integers(1), op.integers(2)));
+        case kVIMNMX3:
+            return op.put(extreme(op, extreme(op, op.integers(1), op.integers(2)), op.integers(3)));
         case kIABS: {
             const auto a = op.bits(1);
             return op.compute([&](int lane) { return a[lane] & kSignBit ? -a[lane] : a[lane]; });

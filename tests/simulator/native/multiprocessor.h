@@ -184,7 +184,7 @@ class Multiprocessor {
             case kBPT:
                 if (op.mask) throw Fault{"trap"};
                 return;
-            default:
+            default:  // also fences and prefetches
                 return;
         }
     }

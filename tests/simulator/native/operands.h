@@ -66,7 +66,9 @@ struct Operands {
             return value;
         };
         const auto offsets = address(k);
-        if (operand.index == kZeroRegister) return broadcast(load(offsets[0]));
+        // An offset on its own is printed as a signed number of 16 bits.
+        const u64 kept = operand.uniform_index == kZeroRegister ? 0xffff : ~u64(0);
+        if (operand.index == kZeroRegister) return broadcast(load(offsets[0] & kept));
         Lanes<u64> values{};
         for (int lane : SetBits{mask}) values[lane] = load(offsets[lane]);
         return values;

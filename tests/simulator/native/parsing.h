@@ -24,10 +24,10 @@ constexpr Text kComparisons[] = {"F",   "LT",  "EQ",  "LE",  "GT",  "NE",  "GE",
                                  "NAN", "LTU", "EQU", "LEU", "GTU", "NEU", "GEU"};
 // Defaults, aliases and cache hints.
 constexpr Text kWithoutEffect[] = {
-    "E",      "LUT",    "MOV",    "IADD",    "SHL",     "SYNC",          "REL",  "NOINC",
-    "NODEC",  "NTZ",    "MMA",    "BF",      "16",      "M88",           "TRAP", "RN",
-    "POPC",   "LU",     "EF",     "EL",      "NA",      "GPU",           "SYS",  "SM",
-    "STRONG", "RESULT", "LTC64B", "LTC128B", "LTC256B", "DEFER_BLOCKING"};
+    "E",   "LUT",    "MOV", "IADD",   "SHL",    "SYNC",   "REL",     "NOINC",   "NODEC",
+    "NTZ", "MMA",    "BF",  "16",     "M88",    "TRAP",   "RN",      "POPC",    "LU",
+    "EF",  "EL",     "NA",  "GPU",    "SYS",    "CTA",    "SC",      "IVALL",   "PF1",
+    "PF2", "PACK_B", "SM",  "STRONG", "RESULT", "LTC64B", "LTC128B", "LTC256B", "DEFER_BLOCKING"};
 // Uniform instructions whose name is not U and that of the ordinary one.
 constexpr Text kUniformNames[][2] = {{"S2UR", "S2R"},  {"R2UR", "R2UR"}, {"VOTEU", "VOTE"},
                                      {"UP2UR", "P2R"}, {"UR2UP", "R2P"}, {"REDUX", "REDUX"}};

@@ -9,16 +9,20 @@ import contextlib
 import ctypes
 import operator
 import pkgutil
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
+T = TypeVar("T")
+
+_PLAIN = (Tensor, nn.Parameter)
 _faulty: list[str] = []
 
 
@@ -272,3 +276,34 @@ def unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
     if top_saved_tensors_hooks(False) is None:
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def is_untraced(tensor: Tensor) -> bool:
+    """Whether its memory may be handed to a kernel, with no tracer or map that should see that."""
+    return type(tensor) in _PLAIN and not (
+        count_dispatch_modes()
+        or is_jit_tracing()
+        or is_legacy_batched(tensor)
+        or is_wrapper(tensor)
+        or torch.compiler.is_compiling()
+    )
+
+
+def apply_function(function: Any) -> Callable[..., Any]:
+    """A Function's `apply` for untraced tensors, without its search for torch.func's wrappers."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
+
+
+def never_compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """torch.compiler.disable, which would take seconds to import a compiler that nobody uses."""
+    disabled: list[Callable[..., T]] = []
+
+    def call(*args: Any) -> T:
+        if not disabled:
+            if "torch._dynamo" not in sys.modules:
+                return function(*args)
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args)
+
+    return call

@@ -234,12 +234,39 @@ def test_a_context_that_is_refilled_before_backward(drift, size, memory, monkeyp
     assert torch.equal(*gradients)
 
 
-@pytest.mark.parametrize("rows", [(0, 1), (3, 1500), (4094, 4095)])
-def test_the_checksum_of_a_large_context_sees_two_rows_change_places(rows):
-    context = torch.eye(32).repeat(128, 1)
-    before = rereading._checksum(context)
+def swap_rows(context, rows):
     context[rows, :] = context[rows[::-1], :]
-    assert not torch.equal(rereading._checksum(context), before)
+
+
+REFILLS = {
+    "signs": lambda context: context.neg_(),
+    "neighbouring rows": lambda context: swap_rows(context, (0, 1)),
+    "rows 67 apart": lambda context: swap_rows(context, (3, 70)),
+    "the last bit of the last term": lambda context: context.view(torch.int32)[-1, -1].add_(1),
+}
+
+
+@pytest.mark.parametrize("refill", named(REFILLS))
+def test_any_refill_of_a_large_context_is_seen(refill):
+    context = torch.randn(67 * 512, 32)
+    views = context.chunk(4, -1)
+    guard, copies = rereading.guard(views, range(4))
+    assert not copies
+    rereading.as_they_were(views, guard, copies)
+    refill(context)
+    with pytest.raises(RuntimeError, match="refilled"):
+        rereading.as_they_were(views, guard, copies)
+
+
+def test_views_of_any_layout_come_back_as_they_were():
+    base, other = torch.randn(50, 40), torch.arange(7)
+    views = [base[3:9, 2:5], base[::25, :2], base[4:, 1].expand(3, -1), other, base[:0], base.T[7]]
+    views += [torch.randn(30, 30)[::15, :2], other[2:], torch.randn(4)]
+    before = [view.clone() for view in views]
+    guard, copies = rereading.guard(views, range(len(views)))
+    for view in views:
+        view.untyped_storage().fill_(0)
+    assert all(map(torch.equal, rereading.as_they_were(views, guard, copies), before))
 
 
 def test_an_expanded_noise_matrix_is_one_layer():

@@ -149,7 +149,7 @@ def test_a_tape_is_reused_only_once_nothing_can_read_it():
 
     def solve(seed):
         z = fastsde.sdeint(sde, y0, times, method="euler", dt=2.0**-6, seed=seed)
-        return z, z.grad_fn.saved_tensors[0].data_ptr()
+        return z, z.grad_fn.saved_tensors[-1].data_ptr()
 
     def gradient(z):
         return torch.autograd.grad(z.square().sum(), y0, retain_graph=True)[0]

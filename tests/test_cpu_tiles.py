@@ -9,6 +9,7 @@ import fastsde
 from fastsde import GSDE
 from fastsde.backends import cpu_tiles
 from fastsde.backends.interface import Layout
+from fastsde.cache import CACHE
 from fastsde.program.plan import make_plan
 from fastsde.program.symbols import Tracer, linear
 from tests import test_parity_operations as parity
@@ -29,7 +30,9 @@ def solves_by_tile(monkeypatch, solve):
         monkeypatch.setattr(cpu_tiles, "choose", choose)
         monkeypatch.setattr(cpu_tiles, "_FEWEST_ROWS", size)
         monkeypatch.setattr(cpu_tiles, "_MOST_ROWS", size)
+        CACHE.clear()
         yield solve()
+    CACHE.clear()
 
 
 def test_every_tile_gives_the_same_values(cpu_target, dtype, memory, monkeypatch):

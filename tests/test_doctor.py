@@ -87,9 +87,9 @@ def test_a_gpu_gets_every_check():
 def test_a_wrong_backend_fails(only_cpu, monkeypatch, capsys, stage, factor):
     right = getattr(CpuBackend, stage)
 
-    def wrong(self, job, states, trajectory, *gradients):
-        right(self, job, states, trajectory, *gradients)
-        (list(gradients[0].values())[-1] if gradients else trajectory).mul_(factor)
+    def wrong(self, *arguments):
+        right(self, *arguments)
+        (list(arguments[-1].values())[-1] if stage == "backward" else arguments[-1]).mul_(factor)
 
     monkeypatch.setattr(CpuBackend, stage, wrong)
     assert cli.main(["doctor"]) == 1

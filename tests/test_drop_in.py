@@ -69,7 +69,7 @@ def test_times_on_the_cpu_stay_there_in_a_fused_solve(monkeypatch):
         return s.context[torch.searchsorted(knots, t)] * np.interp(t, [0, 1], [1, 2]) + y * t.sin()
 
     sde, y0 = Custom(drift).to("meta"), torch.ones(SIZE, SIZE, device="meta").double()
-    fastsde.sdeint(sde, y0, torch.tensor([0.0, 1.0]), dt=0.25, backend="cuda")
+    fastsde.sdeint(sde, y0, torch.tensor([0.0, 1.0]), dt=0.25, backend="torch")
     assert {tensor.device.type for tensor in found[0]} == {"meta"}
 
 

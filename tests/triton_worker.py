@@ -14,8 +14,9 @@ import torch
 
 import fastsde
 from bench.workloads import WORKLOADS
-from fastsde.backends import first_use, operators, trials
+from fastsde.backends import first_use, node, operators, trials
 from fastsde.backends.segments import SegmentedBackend
+from fastsde.cache import CACHE
 from fastsde.kernels.triton import build
 from fastsde.kernels.triton.generator import Precision
 from fastsde.program.operations import POINTWISE
@@ -64,7 +65,10 @@ def traced(solve):
     found = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(operators, "choose", lambda *arguments: found.append(arguments))
+        patch.setattr(node, "bind", lambda *arguments: None)
+        CACHE.clear()
         solve()
+    CACHE.clear()
     ((_, program, _, arrays, *_),) = found
     return program, tuple(position for position, array in enumerate(arrays) if array.requires_grad)
 

@@ -1,8 +1,10 @@
 #include "cpu/engine.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -45,6 +47,7 @@ constexpr auto kPollInterval = std::chrono::milliseconds(100);
 constexpr double kWorkPerShare = 1 << 16;
 // The clock is read about once a millisecond, however large or small a step is.
 constexpr double kWorkBetweenPolls = 1 << 21;
+constexpr int64_t kBytesPerShare = 1 << 18;
 constexpr int64_t kJumpElementsPerShare = 1 << 14;
 
 // Reads a job's integers in order.
@@ -56,11 +59,10 @@ class Reader {
     int64_t number() { return job_.at(position_++); }
     void* address() { return reinterpret_cast<void*>(static_cast<intptr_t>(number())); }
 
-    // Its address, its gradient's, its rank, its shape and its strides.
+    // Its address, its rank, its shape and its strides.
     Operand tensor() {
         Operand operand{};
         void* const data = address();
-        operand.gradient = address();
         const size_t rank = number(), shape_end = position_ + rank;
         position_ += 2 * rank;
         // Counted from the last axis. One that is missing, or of size 1, is shared.
@@ -70,6 +72,7 @@ class Reader {
         const auto stride = [&](size_t axis) {
             return size(axis) == 1 ? 0 : job_.at(position_ - 1 - axis);
         };
+        operand.rank = static_cast<int>(rank);
         operand.values = {data, stride(2), stride(1)};
         operand.steps = size(2), operand.rows = size(1), operand.columns = size(0);
         return operand;
@@ -143,6 +146,43 @@ bool run(const Kernel& kernel, Task& task, const Threads& threads,
     return !watch.stopped;
 }
 
+// `count` rows of `bytes` each. Strides are in bytes too.
+struct Rows {
+    char* data;
+    int64_t stride, count, bytes;
+
+    char* operator[](int64_t row) const { return data + row * stride; }
+
+    // visit(row), on as many threads as that is worth.
+    template <class Visit>
+    void for_each(const Threads& threads, Visit visit) const {
+        const int shares =
+            static_cast<int>(std::clamp<int64_t>(count * bytes / kBytesPerShare, 1, threads.count));
+        const auto run_share = [&](int share) {
+            const int64_t end = count * (share + 1) / shares;
+            for (int64_t row = count * share / shares; row < end; ++row) visit(row);
+        };
+        shares == 1 ? run_share(0) : threads.run(shares, run_share);
+    }
+
+    // With no source, zeros.
+    void fill(const Threads& threads, const char* source = nullptr, int64_t step = 0) const {
+        for_each(threads, [&](int64_t row) {
+            source ? std::memcpy((*this)[row], source + row * step, bytes)
+                   : std::memset((*this)[row], 0, bytes);
+        });
+    }
+
+    template <class T>
+    void add(const Threads& threads, const Rows& other) const {
+        for_each(threads, [&](int64_t row) {
+            T* const target = reinterpret_cast<T*>((*this)[row]);
+            const T* const source = reinterpret_cast<const T*>(other[row]);
+            for (size_t i = 0; i < bytes / sizeof(T); ++i) target[i] += source[i];
+        });
+    }
+};
+
 }  // namespace
 
 bool solve(const InstructionSet& set, const Threads& threads, const Code* forward,
@@ -152,6 +192,7 @@ bool solve(const InstructionSet& set, const Threads& threads, const Code* forwar
     const Kernel& kernel = read.number() == sizeof(float) ? set.float32 : set.float64;
     Task task{};
     task.forward = forward, task.backward = backward;
+    task.batch = read.number();
     task.columns_in_lanes = read.number();
     task.tile_rows = read.number();
     task.keeps_tape = read.number();
@@ -167,24 +208,56 @@ bool solve(const InstructionSet& set, const Threads& threads, const Code* forwar
     task.memory = memory_bytes ? memory : nullptr;
     if (task.keeps_tape) task.segment = task.steps;
 
-    std::vector<void*> states((backward ? backward : forward)->state_count);
-    for (void*& state : states) state = read.address();
+    task.trajectory.data = read.address();
+    task.trajectory.step_stride = read.number();
+    task.trajectory.row_stride = read.number();
+    // A trajectory with no cotangent is as one with no outputs.
+    const std::vector<int64_t> no_outputs(task.trajectory.data ? 0 : task.steps + 1);
+    if (!task.trajectory.data) task.output_starts = no_outputs.data();
+
+    // The loops advance the states in place, so they start from copies.
+    const Code& code = backward ? *backward : *forward;
+    const int64_t size = kernel.element_size;
+    const auto rows_of = [&](void* data, int64_t stride, int state) {
+        return Rows{static_cast<char*>(data), stride * size, task.batch,
+                    code.states[state].width * size};
+    };
+    std::vector<void*> states(code.state_count);
+    for (int32_t i = 0; i < code.state_count; ++i) {
+        const char* const source = static_cast<const char*>(read.address());
+        const int64_t stride = read.number();
+        states[i] = read.address();
+        rows_of(states[i], code.states[i].width, i).fill(threads, source, stride * size);
+    }
     task.states = states.data();
-    const Operand trajectory = read.tensor();
-    task.trajectory = trajectory.values;
-    task.batch = trajectory.rows;
+
+    std::vector<std::array<int64_t, 3>> gradients(read.number());
+    for (auto& gradient : gradients) gradient = {read.number(), read.number(), read.number()};
     std::vector<Operand> operands;
-    operands.reserve(job.size() / 5);
+    operands.reserve(job.size() / 4);
     while (!read.is_done()) operands.push_back(read.tensor());
+    for (const auto& [position, address, first_stride] : gradients) {
+        Operand& operand = operands.at(position);
+        operand.gradient = reinterpret_cast<void*>(static_cast<intptr_t>(address));
+        operand.gradient_stride = operand.rank == 2 ? first_stride : operand.columns;
+        Rows{static_cast<char*>(operand.gradient), operand.gradient_stride * size,
+             operand.steps * operand.rows, operand.columns * size}
+            .fill(threads);
+    }
     task.operands = operands.data();
     task.operand_count = static_cast<int32_t>(operands.size());
 
+    const Rows y = rows_of(states[0], code.states[0].width, 0);
+    const Rows start = rows_of(task.trajectory.data, task.trajectory.row_stride, 0);
     if (!backward) {
         prefer_huge_pages(memory, memory_bytes);
-        prefer_huge_pages(trajectory.values.data, trajectory.steps * trajectory.rows *
-                                                      trajectory.columns * kernel.element_size);
+        prefer_huge_pages(start.data, (task.output_starts[task.steps] + 1) * y.count * y.bytes);
+        start.fill(threads, y.data, y.stride);
     }
-    return run(kernel, task, threads, interrupted);
+    if (!run(kernel, task, threads, interrupted)) return false;
+    if (backward && start.data)
+        size == sizeof(float) ? y.add<float>(threads, start) : y.add<double>(threads, start);
+    return true;
 }
 
 void jump(const InstructionSet& set, const Threads& threads, const JumpStep& step) {

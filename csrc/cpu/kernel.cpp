@@ -135,17 +135,18 @@ void add_partial_sums(const Task& task, const void* space) {
         const auto* partial =
             reinterpret_cast<const Vector<T>*>(static_cast<const T*>(space) + sums.total);
         T* const gradient = static_cast<T*>(task.operands[i].gradient);
+        const int64_t stride = task.operands[i].gradient_stride;
         const int height = static_cast<int>(sums.height), width = static_cast<int>(sums.width);
         if (sums.left == kNowhere) {
             for (int64_t row = 0; row < height; ++row, partial += sums.stride)
                 add_to_rows(Tile{0, 1, 1, true}, partial, width, gradient + row * width, 0, T{1});
         } else if (!sums.transposed) {
             const Tile all{0, height, static_cast<int>(sums.stride), true};
-            add_to_rows(all, partial, width, gradient, width, T{1});
+            add_to_rows(all, partial, width, gradient, stride, T{1});
         } else {
             for (int row = 0; row < width; row += kLanes<T>, partial += sums.stride) {
                 const Tile some{0, smaller(kLanes<T>, width - row), 1, false};
-                add_to_rows(some, partial, height, gradient + int64_t{row} * height, height, T{1});
+                add_to_rows(some, partial, height, gradient + row * stride, stride, T{1});
             }
         }
     }

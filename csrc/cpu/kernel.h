@@ -27,9 +27,11 @@ struct PartialSums {
 // An array of the program, and the work space set aside for it.
 struct Operand {
     Array values;
+    int rank;
     int64_t steps, rows, columns;
-    // Contiguous, or null if not wanted.
+    // Null if not wanted. Contiguous, but that a weight's rows are `gradient_stride` apart.
     void* gradient;
+    int64_t gradient_stride;
     // Offsets in the shared work space: a weight packed as it is, and transposed.
     int64_t packed[2] = {kNowhere, kNowhere};
     PartialSums sums;

@@ -44,18 +44,17 @@ def instruction_set() -> str:
 class CpuBackend:
     tape_budget = 64 << 20
 
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        self._instruction_set, self._threads = instruction_set, threads
+
     def prepare(self, plan: Plan, batch: int, dtype: torch.dtype, device: torch.device) -> Layout:
-        name = instruction_set()
-        lanes = _cpu.vector_bytes[name] // dtype.itemsize
-        return cpu_tiles.choose(plan, batch, lanes, torch.get_num_threads(), name)
+        lanes = _cpu.vector_bytes[self._instruction_set] // dtype.itemsize
+        return cpu_tiles.choose(plan, batch, lanes, self._threads, self._instruction_set)
 
     def forward(
         self, job: Job, states: Sequence[Tensor], finals: list[Tensor], trajectory: Tensor
     ) -> None:
-        for final, state in zip(finals, states, strict=True):
-            final.copy_(state)
-        trajectory[0] = states[0]
-        _run(job, job.plan.forward, None, finals, trajectory, {})
+        _run(job, False, states, finals, trajectory, {})
 
     def backward(
         self,
@@ -65,18 +64,10 @@ class CpuBackend:
         earlier: list[Tensor],
         gradients: dict[int, Tensor],
     ) -> None:
-        for state, final in zip(earlier, finals, strict=True):
-            state.zero_() if final is None else state.copy_(final)
-        for gradient in gradients.values():
-            gradient.zero_()
-        if trajectory is None:
-            outputs = len(job.schedule.output_weights) + 1
-            trajectory = torch.zeros_like(earlier[0]).expand(outputs, -1, -1)
         if job.memory.data_ptr() % _ALIGNMENT or not job.memory.is_contiguous():
             # A saved-tensor hook has moved it.
             job = job._replace(memory=job.memory.clone(memory_format=torch.contiguous_format))
-        _run(job, job.plan.replay, job.plan.backward, earlier, trajectory, gradients)
-        earlier[0] += trajectory[0]
+        _run(job, True, finals, earlier, trajectory, gradients)
 
     def prepare_jump(self, device: torch.device) -> None:
         pass
@@ -88,7 +79,13 @@ class CpuBackend:
 def for_device(device: torch.device) -> CpuBackend:
     if device.type != "cpu":
         raise KernelUnavailableError(f"the cpu backend cannot take tensors on {device}")
-    return CpuBackend()
+    return _backend(os.environ.get("FASTSDE_ISA"), torch.get_num_threads())
+
+
+@functools.cache
+def _backend(chosen_set: str | None, threads: int) -> CpuBackend:
+    """One for each setting that layouts depend on."""
+    return CpuBackend(instruction_set(), threads)
 
 
 def spin(rounds: int) -> float:
@@ -134,40 +131,51 @@ def _code(program: Program, tape_widths: tuple[int, ...], alignment: int) -> Any
     return _cpu.Code(*encode(Program(nodes, program.next_states), _cpu.opcodes, alignment))
 
 
+@cached(lambda passes, plan, *_: plan.forward.size)
+def _passes(plan: Plan, layout: Layout, batch: int) -> tuple[Any, Any, list[int]]:
+    """The codes of the forward and of the backward pass, and the numbers that start every job."""
+    alignment = layout.tile_columns
+    forward, replay, backward = (
+        program and _code(program, plan.tape_widths, alignment) for program in plan[:3]
+    )
+    tiles = [alignment > 1, cpu_tiles.rows_of_tile(layout, batch)]
+    tape = [plan.keeps_tape, padded_width(plan.tape_widths, alignment)]
+    return (forward, None), (replay, backward), [batch, *tiles, *tape]
+
+
 def _run(
     job: Job,
-    forward: Program | None,
-    backward: Program | None,
-    states: list[Tensor],
-    trajectory: Tensor,
+    is_backward: bool,
+    first: Sequence[Tensor | None],
+    last: list[Tensor],
+    trajectory: Tensor | None,
     gradients: dict[int, Tensor],
 ) -> None:
-    plan, schedule, alignment = job.plan, job.schedule, job.layout.tile_columns
+    plan, layout, arrays, (starts, weights, seed, first_step), segment, memory = job
+    passes = _passes(plan, layout, last[0].shape[0])
     # In the order that `solve` in csrc/cpu/engine.cpp reads them.
     numbers = [
-        trajectory.element_size(),
-        alignment > 1,
-        cpu_tiles.rows_of_tile(job.layout, trajectory.shape[1]),
-        plan.keeps_tape,
-        padded_width(plan.tape_widths, alignment),
-        job.segment,
-        schedule.steps,
-        schedule.first_step,
-        schedule.output_starts.data_ptr(),
-        schedule.output_weights.data_ptr(),
-        schedule.seed.data_ptr(),
-        job.memory.data_ptr(),
-        job.memory.nbytes,
-        *map(Tensor.data_ptr, states),
+        memory.itemsize,
+        *passes[2],
+        segment,
+        starts.shape[0] - 1,
+        first_step,
+        starts.data_ptr(),
+        weights.data_ptr(),
+        seed.data_ptr(),
+        memory.data_ptr(),
+        memory.nbytes,
     ]
-    for position, array in enumerate([trajectory, *job.arrays], -1):
-        gradient = gradients[position].data_ptr() if position in gradients else 0
-        strides = array.stride()
-        numbers += (array.data_ptr(), gradient, len(strides), *array.shape, *strides)
-    _cpu.solve(
-        job.layout.variant[0],
-        *_threads(),
-        forward and _code(forward, plan.tape_widths, alignment),
-        backward and _code(backward, plan.tape_widths, alignment),
-        numbers,
+    numbers += (
+        (0, 0, 0) if trajectory is None else (trajectory.data_ptr(), *trajectory.stride()[:2])
     )
+    for source, target in zip(first, last, strict=True):
+        numbers += (0, 0) if source is None else (source.data_ptr(), source.stride()[0])
+        numbers.append(target.data_ptr())
+    numbers.append(len(gradients))
+    for position, gradient in gradients.items():
+        numbers += (position, gradient.data_ptr(), gradient.stride()[0])
+    for array in arrays:
+        strides = array.stride()
+        numbers += (array.data_ptr(), len(strides), *array.shape, *strides)
+    _cpu.solve(layout.variant[0], *_threads(), *passes[is_backward], numbers)

@@ -78,8 +78,9 @@ class Backend(Protocol):
     ) -> None:
         """From the cotangents of forward's results, where None is zero, to those of its inputs.
 
-        It overwrites `earlier` and `gradients`, which are contiguous and hold anything. The keys
-        of `gradients` are the wanted arrays that are in plan.reached.
+        It overwrites `earlier` and `gradients`, which may hold anything. They are contiguous,
+        except that a weight's gradient has any row stride. The keys of `gradients` are the wanted
+        arrays that are in plan.reached.
         """
 
     def prepare_jump(self, device: torch.device) -> None:

@@ -1,75 +1,54 @@
-"""The fused solve and its backward pass, as `torch.library` operators.
+"""Running a step program on given arrays, and the `torch.library` operators that tracers see.
 
 An operator's arguments must be plain data, so the program travels as JSON. That also makes
-compiled graphs that are cached on disk independent of the process that made them. An eager solve
-that nothing traces skips the dispatcher, which costs as much as a small kernel.
+compiled graphs that are cached on disk independent of the process that made them. A solve that
+nothing traces skips the dispatcher, which costs as much as a small kernel.
 """
 
+import functools
 import json
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastsde.backends import reference, registry, rereading, tape_memory
-from fastsde.backends.interface import Job, Layout, Schedule
+from fastsde.backends import reference, registry
+from fastsde.backends.interface import Backend, Layout, Schedule
+from fastsde.backends.loops import Loop, Request, request_for
+from fastsde.backends.node import Kernels
 from fastsde.cache import cached
-from fastsde.precision import without_autocast
+from fastsde.errors import FallbackWarning
 from fastsde.program.graph import Node, Program
-from fastsde.program.plan import Plan, make_plan
 from fastsde.program.symbols import with_unit_stride
-from fastsde.torch_internals import (
-    below_autograd,
-    count_dispatch_modes,
-    is_jit_tracing,
-    is_legacy_batched,
-    is_wrapper,
-)
+from fastsde.program.wiring import Wiring
+from fastsde.torch_internals import below_autograd, is_untraced
 
 _COMMON = (
     "str request, Tensor[] states, Tensor[] arrays, Tensor output_starts, Tensor output_weights, "
-    "Tensor seed, SymInt first_step, SymInt segment"
+    "Tensor seed, SymInt first_step"
 )
 _library = torch.library.Library("fastsde", "DEF")
 # -> trajectory, memory, *final states
-_library.define(f"solve({_COMMON}) -> Tensor[]")
-# `states` and `trajectory` are cotangents. -> the gradients of the states, then of wanted arrays
-_library.define(f"solve_backward({_COMMON}, Tensor trajectory, Tensor memory) -> Tensor[]")
-
-
-class Request(NamedTuple):
-    backend: str
-    program: Program
-    # The arrays that need a gradient; None if nothing does.
-    wanted: tuple[int, ...] | None
-    keep_tape: bool
-    layout: Layout
-
-    @property
-    def plan(self) -> Plan:
-        return make_plan(self.program, self.wanted, self.keep_tape)
+_library.define(f"solve({_COMMON}, SymInt segment) -> Tensor[]")
+# `states` and `trajectory` are cotangents. -> the gradients of the states, then of reached arrays
+_library.define(
+    f"solve_backward({_COMMON}, SymInt segment, Tensor trajectory, Tensor memory) -> Tensor[]"
+)
+# For torch.export: it is planned when it runs, so for any batch and machine. -> trajectory, *finals
+_library.define(f"solve_anywhere({_COMMON}) -> Tensor[]")
 
 
 def make_request(
     backend: str, program: Program, states: Sequence[Tensor], arrays: Sequence[Tensor], steps: int
 ) -> Request:
     """Raises KernelUnavailableError if the backend cannot run this solve."""
-    y0 = states[0]
+    y0, wanted = states[0], None
     engine = registry.load(backend, y0.device)
-    wanted = None
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*states, *arrays)):
         wanted = tuple(position for position, array in enumerate(arrays) if array.requires_grad)
-        plan, batch = make_plan(program, wanted, True), y0.shape[0]
-        room = tape_memory.budget(engine.tape_budget) // y0.element_size()
-        if plan.tape_width * steps * batch <= room:
-            layout = engine.prepare(plan, batch, y0.dtype, y0.device)
-            # Padding counts too.
-            if math.prod(layout.memory_shape(steps, batch, plan.tape_widths)) <= room:
-                return Request(backend, program, wanted, True, layout)
-    layout = engine.prepare(make_plan(program, wanted, False), y0.shape[0], y0.dtype, y0.device)
-    return Request(backend, program, wanted, False, layout)
+    return request_for(backend, engine, program, wanted, steps, y0.shape[0], y0)
 
 
 def choose(
@@ -98,6 +77,10 @@ def run(
     warn: registry.Warn,
 ) -> tuple[Tensor, list[Tensor]]:
     """The trajectory of the first state, and the final value of each."""
+    if torch.compiler.is_exporting():
+        text = _encode(Request(backend, program, None, False, Layout()))
+        trajectory, *finals = torch.ops.fastsde.solve_anywhere(text, states, arrays, *schedule)
+        return trajectory, finals
     request = choose(backend, program, states, arrays, schedule.steps, warn)
     if request is None:
         return reference.solve(program, states, arrays, schedule)
@@ -108,35 +91,62 @@ def arguments(
     request: Request, states: Sequence[Tensor], arrays: Sequence[Tensor], schedule: Schedule
 ) -> tuple[Any, ...]:
     """The arguments of torch.ops.fastsde.solve."""
-    return (_encode(request), list(states), list(arrays), *schedule, _segment(request, schedule))
+    segment = Loop(request, schedule.steps, states[0].shape[0]).segment
+    return (_encode(request), list(states), list(arrays), *schedule, segment)
 
 
 def solve(
     request: Request, states: Sequence[Tensor], arrays: Sequence[Tensor], schedule: Schedule
 ) -> tuple[Tensor, list[Tensor]]:
-    segment, arrays = _segment(request, schedule), list(map(with_unit_stride, arrays))
-    is_direct = _is_untraced(states[0])
-    if is_direct and request.wanted is None:
-        trajectory, _, *finals = _forward(request, request.plan, states, arrays, schedule, segment)
-    else:
-        trajectory, _, *finals = _Solve.apply(
-            (request, is_direct, len(states), schedule.first_step, segment),
-            *schedule[:3],
-            *states,
-            *arrays,
-        )
+    kind = Loop if is_untraced(states[0]) else _TracedLoop
+    loop = kind(request, schedule.steps, states[0].shape[0])
+    trajectory, _, finals = _in_node(loop, states, arrays, schedule)
     return trajectory, finals
 
 
-def _segment(request: Request, schedule: Schedule) -> int:
-    return schedule.steps if request.keep_tape else math.isqrt(int(schedule.steps) - 1) + 1
+def _in_node(
+    loop: Loop, states: Sequence[Tensor], arrays: Sequence[Tensor], schedule: Schedule
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    request, is_direct = loop.request, type(loop) is Loop
+    wiring = Wiring(request.program, range(len(arrays)), len(arrays))
+    engine = registry.load(request.backend, states[0].device)
+    kernels = Kernels(wiring, engine, loop, is_direct=is_direct)
+    return kernels(states, arrays, (), _contiguous(schedule))
 
 
-def _is_untraced(tensor: Tensor) -> bool:
-    has_mode = count_dispatch_modes() or is_jit_tracing()
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not (
-        has_mode or torch.compiler.is_compiling()
-    )
+class _TracedLoop(Loop):
+    def forward(
+        self, engine: Backend, states: Sequence[Tensor], arrays: list[Tensor], schedule: Schedule
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        self._trajectory_shape = (schedule.output_weights.shape[0] + 1, *states[0].shape)
+        with below_autograd():
+            trajectory, memory, *finals = torch.ops.fastsde.solve.default(
+                _encode(self.request), states, arrays, *schedule, self.segment
+            )
+        return trajectory, memory, finals
+
+    def backward(
+        self,
+        engine: Backend,
+        finals: Sequence[Tensor | None],
+        trajectory: Tensor | None,
+        arrays: list[Tensor],
+        schedule: Schedule,
+        memory: Tensor,
+        gradients: dict[int, Tensor],
+    ) -> list[Tensor]:
+        *finals, trajectory = (
+            memory.new_zeros(shape) if cotangent is None else cotangent
+            for cotangent, shape in zip(
+                [*finals, trajectory], [*self._shapes, self._trajectory_shape], strict=True
+            )
+        )
+        results: list[Tensor] = torch.ops.fastsde.solve_backward.default(
+            _encode(self.request), finals, arrays, *schedule, self.segment, trajectory, memory
+        )
+        for array, gradient in zip(self.reached, results[len(finals) :], strict=True):
+            gradients[array].copy_(gradient)
+        return results[: len(finals)]
 
 
 @cached(lambda text, request: len(text))
@@ -154,203 +164,76 @@ def _decode(text: str) -> Request:
     return Request(backend, program, wanted, keep_tape, Layout(*layout))
 
 
-def _as_operator(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-    def implementation(
-        text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
-    ) -> list[Tensor]:
-        request, arrays = _decode(text), list(map(with_unit_stride, arrays))
-        return function(request, request.plan, states, arrays, Schedule(*rest[:4]), *rest[4:])
-
-    return implementation
-
-
-def _allocate(
-    request: Request,
-    plan: Plan,
-    states: Sequence[Tensor],
-    arrays: Sequence[Tensor],
-    schedule: Schedule,
-    segment: int,
-    new_tape: Callable[[Tensor, Any], Tensor] = Tensor.new_empty,
-) -> list[Tensor]:
-    y0, shape = states[0], request.layout.memory_shape
-    if plan.backward is None:
-        memory = y0.new_empty(0)
-    elif plan.keeps_tape:
-        memory = new_tape(y0, shape(schedule.steps, y0.shape[0], plan.tape_widths))
-    else:
-        segments = (schedule.steps + segment - 1) // segment
-        memory = y0.new_empty(shape(segments, y0.shape[0], plan.forward.state_widths))
-    trajectory = y0.new_empty(schedule.output_weights.shape[0] + 1, *y0.shape)
-    return [trajectory, memory, *(state.new_empty(state.shape) for state in states)]
-
-
-def _allocate_gradients(
-    request: Request, plan: Plan, states: Sequence[Tensor], arrays: Sequence[Tensor], *rest: Any
-) -> list[Tensor]:
-    wanted = [arrays[array] for array in request.wanted or ()]
-    return [tensor.new_empty(tensor.shape) for tensor in (*states, *wanted)]
-
-
-def _job(
-    request: Request,
-    plan: Plan,
-    arrays: Sequence[Tensor],
-    schedule: Schedule,
-    segment: int,
-    memory: Tensor,
-) -> Job:
+def _contiguous(schedule: Schedule) -> Schedule:
     starts, weights, seed, first_step = schedule
-    schedule = Schedule(starts.contiguous(), weights.contiguous(), seed, first_step)
-    return Job(plan, request.layout, list(arrays), schedule, segment, memory)
+    return Schedule(starts.contiguous(), weights.contiguous(), seed, first_step)
 
 
 def _forward(
-    request: Request,
-    plan: Plan,
-    states: Sequence[Tensor],
-    arrays: Sequence[Tensor],
-    schedule: Schedule,
-    segment: int,
+    is_fake: bool, text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
 ) -> list[Tensor]:
-    results = _allocate(request, plan, states, arrays, schedule, segment, tape_memory.empty_like)
-    trajectory, memory, *finals = results
-    if trajectory.numel():
-        backend = registry.load(request.backend, trajectory.device)
-        job = _job(request, plan, arrays, schedule, segment, memory)
-        backend.forward(job, list(map(with_unit_stride, states)), finals, trajectory)
-    return results
+    request, schedule, y0 = _decode(text), Schedule(*rest[:4]), states[0]
+    loop = Loop(request, schedule.steps, y0.shape[0], rest[4])
+    if is_fake:
+        trajectory, memory, finals = loop.allocate(y0, schedule)
+    else:
+        states, arrays = ([*map(with_unit_stride, tensors)] for tensors in (states, arrays))
+        engine = registry.load(request.backend, y0.device)
+        trajectory, memory, finals = loop.forward(engine, states, arrays, _contiguous(schedule))
+    return [trajectory, memory, *finals]
 
 
 def _backward(
-    request: Request,
-    plan: Plan,
-    states: Sequence[Tensor],
-    arrays: Sequence[Tensor],
-    schedule: Schedule,
-    segment: int,
-    trajectory: Tensor,
-    memory: Tensor,
+    is_fake: bool, text: str, finals: list[Tensor], arrays: list[Tensor], *rest: Any
 ) -> list[Tensor]:
-    trajectory = with_unit_stride(trajectory)
-    results = _allocate_gradients(request, plan, states, arrays)
-    gradients = dict(zip(request.wanted or (), results[len(states) :], strict=True))
-    for array in list(gradients):
-        if array not in plan.reached or not trajectory.numel():
-            gradients.pop(array).zero_()
-    if trajectory.numel():
-        job = _job(request, plan, arrays, schedule, segment, memory)
-        registry.load(request.backend, trajectory.device).backward(
-            job, list(map(with_unit_stride, states)), trajectory, results[: len(states)], gradients
-        )
-    return results
+    request, schedule, (segment, trajectory, memory) = _decode(text), Schedule(*rest[:4]), rest[4:]
+    loop = Loop(request, schedule.steps, finals[0].shape[0], segment)
+    gradients = {array: arrays[array].new_empty(arrays[array].shape) for array in loop.reached}
+    if is_fake:
+        return [*(final.new_empty(final.shape) for final in finals), *gradients.values()]
+    earlier = loop.backward(
+        registry.load(request.backend, memory.device),
+        [*map(with_unit_stride, finals)],
+        with_unit_stride(trajectory),
+        [*map(with_unit_stride, arrays)],
+        _contiguous(schedule),
+        memory,
+        gradients,
+    )
+    return [*earlier, *gradients.values()]
 
 
 def _with_autograd(
-    request: Request,
-    plan: Plan,
-    states: list[Tensor],
-    arrays: list[Tensor],
-    schedule: Schedule,
-    segment: int,
+    text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
 ) -> list[Tensor]:
-    facts = (request, False, len(states), schedule.first_step, segment)
-    return list(_Solve.apply(facts, *schedule[:3], *states, *arrays))
+    schedule = Schedule(*rest[:4])
+    loop = _TracedLoop(_decode(text), schedule.steps, states[0].shape[0], rest[4])
+    trajectory, memory, finals = _in_node(loop, states, arrays, schedule)
+    return [trajectory, memory, *finals]
 
 
-class _Solve(torch.autograd.Function):
-    """By hand, since register_autograd's flattening of lists costs as much as a small solve."""
-
-    @staticmethod
-    def forward(ctx: Any, facts: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
-        request, is_direct, count, first_step, segment = ctx.facts = facts
-        states, arrays = tensors[3 : 3 + count], tensors[3 + count :]
-        schedule, plan = Schedule(tensors[0], tensors[1], tensors[2], first_step), request.plan
-        ctx.plan = plan
-        ctx.guards, saved = rereading.guard(plan, arrays) if is_direct else ([], [])
-        if is_direct:
-            outputs = _forward(request, plan, states, arrays, schedule, segment)
-        else:
-            with below_autograd():
-                outputs = torch.ops.fastsde.solve.default(
-                    _encode(request), states, arrays, *schedule, segment
-                )
-        ctx.shape = outputs[0].shape
-        ctx.save_for_backward(outputs[1], *tensors, *saved)
-        ctx.mark_non_differentiable(outputs[1])
-        # Otherwise autograd would fill a cotangent the size of the tape with zeros.
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        request, is_direct, count, first_step, segment = ctx.facts
-        if request.wanted is None:
-            raise RuntimeError("This solve was planned without a backward pass.")
-        memory, starts, weights, seed, *inputs = ctx.saved_tensors
-        schedule = Schedule(starts, weights, seed, first_step)
-        end = len(inputs) - len(ctx.guards)
-        states, arrays = inputs[:count], inputs[count:end]
-        trajectory = states[0].new_zeros(ctx.shape) if cotangents[0] is None else cotangents[0]
-        finals = [
-            torch.zeros_like(s) if c is None else c
-            for s, c in zip(states, cotangents[2:], strict=True)
-        ]
-        as_they_were = rereading.as_they_were(arrays, ctx.guards, inputs[end:])
-        results: Sequence[Tensor | None]
-        with without_autocast(trajectory):
-            if torch.is_grad_enabled():
-                # The earlier values, with the history of the arrays themselves.
-                arrays = [
-                    a if a is b else b + (a - a.detach()).nan_to_num(0) if a.requires_grad else b
-                    for a, b in zip(arrays, as_they_were, strict=True)
-                ]
-                results = _differentiable_gradients(
-                    request, states, arrays, schedule, [trajectory, *finals]
-                )
-            elif is_direct and _is_untraced(trajectory) and not _is_batched(trajectory):
-                # A saved-tensor hook may have given them other strides.
-                as_they_were = list(map(with_unit_stride, as_they_were))
-                results = _backward(
-                    request, ctx.plan, finals, as_they_were, schedule, segment, trajectory, memory
-                )
-            else:
-                results = torch.ops.fastsde.solve_backward.default(
-                    _encode(request), finals, as_they_were, *schedule, segment, trajectory, memory
-                )
-        found = zip(request.wanted, results[count:], strict=True)
-        # None, not zeros, as from autograd: an optimiser's weight decay tells them apart.
-        by_array = {array: gradient for array, gradient in found if array in ctx.plan.reached}
-        return (*[None] * 4, *results[:count], *map(by_array.get, range(len(arrays))))
+def _anywhere(text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any) -> list[Tensor]:
+    if torch.compiler.is_exporting():
+        with below_autograd():
+            results: list[Tensor] = torch.ops.fastsde.solve_anywhere(text, states, arrays, *rest)
+        return results
+    backend, program, *_ = _decode(text)
+    warn = functools.partial(warnings.warn, category=FallbackWarning)
+    trajectory, finals = run(backend, program, states, arrays, Schedule(*rest), warn)
+    return [trajectory, *finals]
 
 
-def _is_batched(tensor: Tensor) -> bool:
-    """As under jacobian(vectorize=True), where the dispatcher gives a clear error."""
-    return is_legacy_batched(tensor) or is_wrapper(tensor)
+def _anywhere_fake(
+    text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
+) -> list[Tensor]:
+    trajectory = states[0].new_empty(rest[1].shape[0] + 1, *states[0].shape)
+    return [trajectory, *(state.new_empty(state.shape) for state in states)]
 
 
-def _differentiable_gradients(
-    request: Request,
-    states: list[Tensor],
-    arrays: list[Tensor],
-    schedule: Schedule,
-    cotangents: list[Tensor],
-) -> list[Tensor | None]:
-    """For create_graph=True: solves again in plain PyTorch, whose backward has a derivative."""
-    # Fresh views, or an input that another was computed from would get its gradient twice.
-    states = [s.view_as(s) if s.requires_grad else s.detach().requires_grad_() for s in states]
-    arrays = [array.view_as(array) for array in arrays]
-    trajectory, finals = reference.solve(request.program, states, arrays, schedule)
-    pairs = [
-        (o, c) for o, c in zip([trajectory, *finals], cotangents, strict=True) if o.requires_grad
-    ]
-    inputs = [*states, *(arrays[array] for array in request.wanted or ())]
-    outputs, seeds = zip(*pairs, strict=True)
-    return list(torch.autograd.grad(outputs, inputs, seeds, create_graph=True, allow_unused=True))
-
-
-_library.impl("solve", _as_operator(_forward), "CompositeExplicitAutograd")
-_library.impl("solve_backward", _as_operator(_backward), "CompositeExplicitAutograd")
-torch.library.register_fake("fastsde::solve", _as_operator(_allocate))
-torch.library.register_fake("fastsde::solve_backward", _as_operator(_allocate_gradients))
-_library.impl("solve", _as_operator(_with_autograd), "Autograd")
+for _name, _function in (("solve", _forward), ("solve_backward", _backward)):
+    _library.impl(_name, functools.partial(_function, False), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastsde::{_name}", functools.partial(_function, True))
+_library.impl("solve", _with_autograd, "Autograd")
+for _key in ("Autograd", "CompositeExplicitAutograd"):
+    _library.impl("solve_anywhere", _anywhere, _key)
+torch.library.register_fake("fastsde::solve_anywhere", _anywhere_fake)

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fastsde.brownian import seeding
+from fastsde.models import solving
 from fastsde.models.control import ControlPath
 from fastsde.models.design import KINDS, STACKS, Design
 from fastsde.precision import working_dtype
 from fastsde.program.symbols import Symbol
 from fastsde.schemes.base import Functions, Rows
-from fastsde.solver import equation, grid, problem, run
+from fastsde.solver import equation, problem
 from fastsde.solver.single_thread import one_thread
 from fastsde.torch_internals import FAULT, GLOBAL_HOOKS, MODULE_HOOKS
 
@@ -175,7 +175,7 @@ class ControlledSDE(nn.Module):
         path = ControlPath.checked(coeffs, times, self.input_channels)
         z0 = self._first_state(coeffs)
         with self._reading(path):
-            return solve(equation.read(self, z0), z0, path.times, *options)
+            return solving.solve(equation.read(self, z0), z0, path.times, *options)
 
     @contextlib.contextmanager
     def _reading(self, path: ControlPath | None) -> Iterator[None]:
@@ -284,28 +284,6 @@ class ControlledSDE(nn.Module):
         if self._path is not None:
             state["_path"] = self._path._replace(coeffs=self._path.coeffs.detach())
         return state
-
-
-def solve(
-    sde: equation.Equation,
-    z0: Tensor,
-    times: Tensor,
-    method: str,
-    dt: float | None,
-    bm: Any,
-    backend: str,
-    seed: Any,
-) -> Tensor:
-    problem.check_backend(backend)
-    if method == "log_ode":
-        raise ValueError("method='log_ode' is available through set_X() and sdeint().")
-    scheme = problem.choose_scheme(sde, method, None, bm)
-    problem.check_brownian(bm, z0)
-    steps = grid.through(times, z0.device) if dt is None else grid.with_step(times, dt, z0.device)
-    task = problem.Problem(
-        sde, scheme, z0, steps, bm, seeding.as_seed(seed, z0.device), working_dtype(z0.dtype)
-    )
-    return run.solve(task, backend)[0].transpose(0, 1)
 
 
 def _has_hooks(space: dict[str, Any], names: tuple[str, ...]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsde.models import base
+from fastsde.models import solving
 from fastsde.models.control import ControlPath
 from fastsde.models.design import Design
 from fastsde.torch_internals import compiling_if_fake
@@ -28,4 +28,4 @@ def solve(
     whole = Design(*design)
     with compiling_if_fake(z0):
         path = ControlPath.checked(coeffs, times, whole.input_channels)
-        return base.solve(whole.equation(None, weights, path), z0, path.times, *options)
+        return solving.solve(whole.equation(None, weights, path), z0, path.times, *options)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastsde.device_tables import moved
 from fastsde.program.symbols import Symbol
 from fastsde.schemes.base import Rows
 from fastsde.solver import grid
@@ -22,7 +23,7 @@ class ControlPath(NamedTuple):
                 "coeffs must be a floating-point tensor, "
                 f"not {getattr(coeffs, 'dtype', type(coeffs))}."
             )
-        given, times = times, grid.as_times(times, coeffs, "times")
+        times = grid.as_times(times, coeffs, "times")
         if times.shape[0] < 2:
             raise ValueError("times must hold at least two points.")
         if coeffs.dim() != 3 or coeffs.shape[1:] != (times.shape[0] - 1, 4 * channels):
@@ -33,12 +34,12 @@ class ControlPath(NamedTuple):
                 f"{4 * channels}). Make them "
                 "with fastsde.hermite_cubic_coefficients_with_backward_differences(x, times)."
             )
-        grid.check_increasing(times, "times", given)
-        return ControlPath(coeffs, times.to(coeffs.device, non_blocking=True).contiguous())
+        grid.check_increasing(times, "times")
+        return ControlPath(coeffs, grid.on_device(times, coeffs.device))
 
     def evaluate(self, t: Tensor, z: Rows) -> Rows:
         """X(t), for the rows of z. Past either end, the nearest cubic carries on."""
-        t = t if t.device == self.times.device else t.to(self.times.device, non_blocking=True)
+        t = t if t.device == self.times.device else moved(t, self.times.device)
         interval = torch.bucketize(t, self.times[1:-1])
         s = t - self.times[interval]
         if isinstance(z, Symbol):

@@ -137,6 +137,8 @@ def _worth_taping(step: Program, read: set[int], redraw: bool) -> set[int]:
     """The nodes to keep, so that backward has those it `read`s at little cost in work or tape."""
     free = _cheaper_to_repeat(step, redraw)
     taped = read - free
+    if not any(arg < len(step.next_states) for node in step.nodes for arg in node.args):
+        return taped  # With no state it takes one step, so its tape is small anyway.
     # How many repeated operations follow from each node, one after another.
     chain = dict.fromkeys(range(len(step.nodes)), 0)
     for position in reversed(range(len(step.nodes))):

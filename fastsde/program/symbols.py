@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fastsde.device_tables import moved
 from fastsde.program import operations
 from fastsde.program.derivatives import pull_back
 from fastsde.program.functions import ELEMENTWISE
@@ -73,7 +74,7 @@ class Tracer:
         if tensor.dtype == self.dtype and (tensor.device == self.device or not tensor.is_cpu):
             return tensor
         device = self.device if tensor.is_cpu else tensor.device
-        return self.once(tensor, "cast", lambda: tensor.to(device, self.dtype, non_blocking=True))
+        return self.once(tensor, "cast", lambda: moved(tensor, device, self.dtype))
 
     def array(self, tensor: Tensor, role: Any) -> int:
         def register() -> int:
@@ -105,7 +106,7 @@ class Tracer:
 
 
 def with_unit_stride(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+    return tensor if tensor.stride()[-1] == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
 
 
 class Symbol(Arithmetic):
@@ -317,7 +318,7 @@ def linear(x: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:
     blocks = (
         [weight]
         if len(pieces) == 1
-        else tracer.once(weight, widths, lambda: weight.split_with_sizes(widths, 1))
+        else tracer.once(weight, widths, lambda: column_blocks(weight, widths))
     )
     bias = None if bias is None else tracer.cast(bias)
 
@@ -338,6 +339,11 @@ def linear(x: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:
     if bias is not None:
         offsets.append(tracer.table(bias))
     return Affine(products, offsets) if products else functools.reduce(Symbol.__add__, offsets)
+
+
+@as_one_call
+def column_blocks(weight: Tensor, widths: tuple[int, ...]) -> Sequence[Tensor]:
+    return weight.split_with_sizes(widths, 1)
 
 
 def _fold(tracer: Tracer, second: Tensor, first: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""From a record of f and g to a compiled step, which is looked up by the record's structure."""
+"""From a record of f and g to a `Solver`, which is looked up by the record's structure."""
 
 import functools
 import math
@@ -11,10 +11,15 @@ from torch import Tensor
 from fastsde.brownian import from_normals
 from fastsde.cache import CACHE
 from fastsde.errors import NotFusableError
+from fastsde.precision import without_autocast
 from fastsde.program.graph import Program
-from fastsde.program.prologue import Prologue, Sizes, Writer, stand_in
+from fastsde.program.prologue import Sizes, Writer, stand_in
 from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM, Tracer
+from fastsde.program.time_program import translate
+from fastsde.program.wiring import wire
 from fastsde.schemes.base import Field, Functions, Scheme, Step
+from fastsde.solver.single_thread import one_thread
+from fastsde.solver.solver import Solver
 from fastsde.torch_internals import unseen_by_checkpoints
 
 # Enough to tell the axis of the steps from one that broadcasts.
@@ -33,16 +38,18 @@ class Record(NamedTuple):
     tables: tuple[int, ...] = ()
     # Equal for the same lines of code, which a refusal names. None for a built-in model.
     origin: Hashable = None
-    # As in Field.
+    # Whether a step makes every call that torchsde would, since each draws anew.
     repeats_calls: bool = False
 
     def piece(self, start: int, stop: int) -> "Record":
+        if not self.tables:
+            return self
         inputs = [x[start:stop] if i in self.tables else x for i, x in enumerate(self.inputs)]
         return self._replace(inputs=inputs)
 
 
 class Setting(NamedTuple):
-    """All else that decides a compiled step."""
+    """All else that decides a solver."""
 
     scheme: Scheme
     noise_type: str
@@ -50,46 +57,34 @@ class Setting(NamedTuple):
     # Of y and the scheme's extra state.
     widths: tuple[int, ...]
     channels: int
-    # If not, the increments are read from tables.
-    draws_noise: bool
     dtype: torch.dtype
     device: torch.device
+    grad_enabled: bool
+    # If not, the increments are read from tables.
+    draws_noise: bool
     time_dtype: torch.dtype
     time_device: torch.device
-    grad_enabled: bool
 
 
-class CompiledStep(NamedTuple):
-    """It holds no tensor of the user's. The cache keeps its program's plans beside it."""
-
-    program: Program
-    # Gives the program's arrays, with None for tables of increments.
-    prologue: Prologue
-    # (position among the arrays, 0 for dW or 1 for dU)
-    increments: tuple[tuple[int, int], ...]
-    draws_dropout: bool
-    # Set only if some width equals the batch size, so that the structure cannot tell them apart.
-    batch: int | None
-
-
-def compiled(record: Record, setting: Setting, times: Tensor, batch: int) -> CompiledStep:
-    key: tuple[Any, ...] = (record.structure, setting)
-    step = CACHE.get(key)
-    if step is not None and step.batch not in (None, batch):
-        step = CACHE.get(key := (*key, batch))
-    if step is not None:
-        return step
+def compiled(record: Record, setting: Setting, times: Tensor, batch: int) -> Solver:
+    key: tuple[Any, ...] = (record.structure, record.repeats_calls, setting)
+    solver: Solver | None = CACHE.get(key)
+    if solver is not None and solver.batch not in (None, batch):
+        solver = CACHE.get(key := (*key, batch))
+    if solver is not None:
+        return solver
     if refusal := CACHE.get((key, batch, record.origin)):
         raise NotFusableError(*refusal)
     try:
-        step = _compile(record, setting, times, batch)
+        with one_thread(), without_autocast(torch.empty(0, device=setting.device)):
+            solver = _compile(record, setting, times, batch)
     except NotFusableError as error:
         CACHE.put((key, batch, record.origin), (str(error), error.advice), 1 << 16)
         raise
-    return CACHE.put(key, step, step.program.size + step.prologue.size)
+    return CACHE.put(key, solver, solver.size)
 
 
-def _compile(record: Record, setting: Setting, times: Tensor, batch: int) -> CompiledStep:
+def _compile(record: Record, setting: Setting, times: Tensor, batch: int) -> Solver:
     def at_start(table: Tensor, length: int) -> Tensor:
         return table[:1].expand(length, *table.shape[1:]).contiguous()
 
@@ -113,21 +108,23 @@ def _compile(record: Record, setting: Setting, times: Tensor, batch: int) -> Com
                 program, arrays = build(
                     functions, setting, times, sizes.batch, increments, record.repeats_calls
                 )
+                time = translate(writer, program, arrays, Tracer(setting.dtype, setting.device))
+                wiring, names = wire(writer, program, arrays, time)
         except (RuntimeError, TypeError, IndexError) as error:
             if record.origin is None or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise NotFusableError(f"compiling f and g raised {error!r}") from error
     kinds = {id(table): kind for kind, table in enumerate(increments)}
-    prologue = writer.finish(
-        [None if id(array) in kinds else array for array in arrays],
-        [table for lowering in lowerings for table in lowering.checks],
-    )
-    return CompiledStep(
-        program,
-        prologue,
-        tuple((i, kinds[id(array)]) for i, array in enumerate(arrays) if id(array) in kinds),
-        any(node.op == "uniform" for node in program.nodes),
-        batch if any(lowering.is_tied_to_batch for lowering in lowerings) else None,
+    checks = [table for lowering in lowerings for table in lowering.checks]
+    # A built-in model's structure has its weights' shapes as they are.
+    is_tied = bool(lowerings and time and batch > 1 and batch in time.widths)
+    return Solver(
+        wiring,
+        writer.finish(names, checks),
+        writer.finish(list(map(writer.name_of, arrays)), checks),
+        [kinds[id(array)] for array in arrays if id(array) in kinds],
+        batch if is_tied or any(lowering.is_tied_to_batch for lowering in lowerings) else None,
+        is_users=record.origin is not None,
     )
 
 

@@ -1,27 +1,23 @@
 """The times that a solve steps through, and where its outputs fall among them."""
 
-import functools
 import math
 import numbers
-import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastsde import device_tables
 from fastsde.backends.interface import Schedule
+from fastsde.device_tables import keep, moved, recall
 from fastsde.torch_internals import FAULT, assert_in_graph, transforms_active
 
 MAX_STEPS = 10_000_000
-_MAX_REMEMBERED_STEPS = 50_000
+_MAX_REMEMBERED_STEPS = 250_000
 
 _HALVES = (torch.float16, torch.bfloat16)
-
-# id -> version of GPU tensors already found increasing: reading them again would synchronise.
-# A tensor made in inference mode counts no writes, so it is checked just once.
-_checked: dict[int, int] = {}
 
 
 class Grid(NamedTuple):
@@ -47,29 +43,50 @@ class Grid(NamedTuple):
     def piece(self, start: int, stop: int) -> "Grid":
         if (start, stop) == (0, self.steps):
             return self
-        first, last = self.on_host.output_starts[[start, stop]].tolist()
+        if self.original:
+            return self.original.piece(start, stop).to(self.times.device)
+        first, last = self.output_starts[[start, stop]].tolist()
         return Grid(
             self.times[start : stop + 1],
             self.output_starts[start : stop + 1] - first,
             self.output_weights[first:last],
             self.first_step + start,
-            original=self.original and self.original.piece(start, stop),
+            self.signature and (self.signature, start, stop),
         )
 
     def schedule(self, seed: Tensor, dtype: torch.dtype) -> Schedule:
         """On the device of the seed."""
         starts, weights = self.output_starts, self.output_weights
-        if (weights.device, weights.dtype) != (seed.device, dtype):
-            starts = starts.to(seed.device, non_blocking=True)
-            weights = weights.to(seed.device, dtype, non_blocking=True)
+        if weights.dtype != dtype or weights.device != seed.device:
+            host, device = self.on_host, seed.device
+            starts, weights = _tables(
+                self.signature and (self.signature, device, dtype),
+                lambda: [
+                    moved(host.output_starts, device),
+                    moved(host.output_weights, device, dtype),
+                ],
+            )
         return Schedule(starts, weights, seed, self.first_step)
 
     def to(self, device: torch.device) -> "Grid":
         """For a grid on the CPU."""
         if device.type == "cpu":
             return self
-        times, starts, weights = (tensor.to(device, non_blocking=True) for tensor in self[:3])
-        return Grid(times, starts, weights, self.first_step, original=self)
+        times, starts, weights = _tables(
+            self.signature and (self.signature, device),
+            lambda: [moved(tensor, device) for tensor in self[:3]],
+        )
+        return Grid(times, starts, weights, self.first_step, self.signature, self)
+
+
+def _tables(key: Hashable, make: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """Kept for the next solve, unless the key is None."""
+    tables: list[Tensor] | None = recall(key) if key else None
+    if tables is None:
+        tables = make()
+        if key:
+            keep(key, tables, tables)
+    return tables
 
 
 def as_given_times(ts: Any, y0: Tensor) -> tuple[Tensor, Tensor | None, torch.device]:
@@ -113,52 +130,72 @@ def as_times(ts: Any, y0: Tensor, name: str = "ts") -> Tensor:
         raise TypeError(f"{name} must be real, not {ts.dtype}.")
     if ts.dtype in (torch.float32, torch.float64):
         return ts
-    return ts.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
+    converted = ts.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
+    if not (ts.is_cpu or _is_traced()):
+        copy = device_tables.on_host(ts, may_be_stale=True).to(converted.dtype)
+        device_tables.note(converted, copy, not ts.is_inference())
+    return converted
 
 
-def check_increasing(ts: Tensor, name: str = "ts", source: Any = None) -> None:
-    """`source` is the caller's own tensor, if `ts` was converted from it."""
+def check_increasing(ts: Tensor, name: str = "ts") -> None:
     if torch.compiler.is_compiling() and not FAULT:
         assert_in_graph(
             (ts.diff() > 0).all() & ts.isfinite().all(), f"{name} must be finite and increasing."
         )
         return
-    source = source if isinstance(source, Tensor) else ts
-    version = None if ts.is_cpu or FAULT else 0 if source.is_inference() else source._version
-    if version is not None and _checked.get(id(source)) == version:
+    values = _values(ts)
+    rises = values[1:] > values[:-1]
+    if rises.all() and math.isfinite(values[0]) and math.isfinite(values[-1]):
         return
-    values = _on_host(ts)
     if not np.isfinite(values).all():
         raise ValueError(f"{name} must be finite, but holds {values[~np.isfinite(values)][0]}.")
-    falls = values[1:] <= values[:-1]
-    if falls.any():
-        i = falls.argmax()
-        raise ValueError(
-            f"{name} must be strictly increasing, "
-            f"but {name}[{i}] = {values[i]} is followed by {values[i + 1]}. "
-            "To solve backwards, negate time: pass -ts, with drift -f(-t, "
-            "y) and diffusion g(-t, y)."
-        )
-    if version is not None:
-        _checked[id(source)] = version
-        weakref.finalize(source, _checked.pop, id(source), None)
+    i = rises.argmin()
+    raise ValueError(
+        f"{name} must be strictly increasing, "
+        f"but {name}[{i}] = {values[i]} is followed by {values[i + 1]}. "
+        "To solve backwards, negate time: pass -ts, with drift -f(-t, y) and diffusion g(-t, y)."
+    )
 
 
-def signature(times: Tensor) -> Hashable:
-    """A key for the values of `times`, or None if they are many or not simply in memory."""
-    if torch.compiler.is_compiling() or not times.is_cpu or times.shape[0] > _MAX_REMEMBERED_STEPS:
+def _is_traced() -> bool:
+    return bool(torch.compiler.is_compiling() or transforms_active() or FAULT)
+
+
+def _on_host(times: Tensor, may_be_stale: bool = False) -> Tensor:
+    if times.is_cpu:
+        return times
+    return times.cpu() if _is_traced() else device_tables.on_host(times, may_be_stale)
+
+
+def _signature(times: Tensor) -> tuple[bytes, torch.dtype, bool] | None:
+    """A key for the values of `times`, or None if they are many or not known on the host."""
+    if times.shape[0] > _MAX_REMEMBERED_STEPS or _is_traced():
         return None
+    values = device_tables.contents(times)
     # What is made in inference mode can never be saved for a backward pass.
-    return _on_host(times).tobytes(), times.dtype, torch.is_inference_mode_enabled()
+    return None if values is None else (values, times.dtype, torch.is_inference_mode_enabled())
+
+
+def on_device(times: Tensor, device: torch.device) -> Tensor:
+    """Contiguous, and copied to a GPU once for all solves with the same values."""
+    if times.device == device or device.type == "cpu" or not (key := _signature(times)):
+        return moved(times, device).contiguous()
+
+    def copy() -> list[Tensor]:
+        there = moved(host := _from_signature(key), device)
+        device_tables.note(there, host, True)
+        return [there]
+
+    return _tables((key, device), copy)[0]
 
 
 def through(times: Tensor, device: torch.device) -> Grid:
     """One step for each interval of `times`, and an output after each."""
-    steps = times.shape[0] - 1
-    check_step_count(steps)
-    if device.type == "cpu" and not transforms_active() and (key := signature(times)):
-        return _remembered_grid(key, None)
-    return _through(times.to(device, non_blocking=True))
+    check_step_count(times.shape[0] - 1)
+    # A CUDA graph reads times on the GPU at each replay, since they may have been refilled.
+    if not device_tables.is_capturing(times.device) and (key := _signature(times)):
+        return _remembered(key, None).to(device)
+    return _through(moved(times, device))
 
 
 def _through(times: Tensor) -> Grid:
@@ -169,7 +206,7 @@ def _through(times: Tensor) -> Grid:
 
 def checked_through(ts: Tensor, device: torch.device) -> Grid:
     """`through`, for times that are read on the host anyway."""
-    check_increasing(ts := ts.cpu())
+    check_increasing(ts := _on_host(ts))
     return through(ts, ts.device).to(device)
 
 
@@ -187,28 +224,29 @@ def with_step(ts: Tensor, dt: Any, device: torch.device) -> Grid:
     if isinstance(dt, Tensor):
         if dt.requires_grad:
             raise ValueError("dt must not require a gradient. Pass dt.detach().")
-        ts = ts.to(torch.promote_types(ts.dtype, dt.dtype))
-        if dt.numel() == 1 and dt.device == ts.device:
-            # One transfer from a GPU for both.
-            both = torch.cat([ts, dt.reshape(1).to(ts.dtype)]).cpu()
-            ts, dt = both[:-1], both[-1]
-    ts, dt = ts.cpu(), check_step_size(dt)
-    key = None if transforms_active() else signature(ts)
-    return ((key and _remembered_grid(key, dt)) or _new_grid(ts, dt)).to(device)
+        ts = _on_host(ts).to(torch.promote_types(ts.dtype, dt.dtype))
+    ts, dt = _on_host(ts), check_step_size(dt)
+    key = _signature(ts)
+    return (_remembered(key, dt) if key else _new_grid(ts, dt)).to(device)
 
 
-@functools.lru_cache(maxsize=16)
-def _remembered_grid(key: tuple[bytes, torch.dtype, bool], dt: float | None) -> Any:
-    """None if it is too long to keep."""
-    ts = torch.frombuffer(bytearray(key[0]), dtype=key[1])
-    if dt and not abs(float(ts[-1]) - float(ts[0])) < _MAX_REMEMBERED_STEPS * dt:
-        return None
-    return (_through(ts) if dt is None else _new_grid(ts, dt))._replace(signature=(key, dt))
+def _from_signature(key: tuple[bytes, torch.dtype, bool]) -> Tensor:
+    return torch.frombuffer(bytearray(key[0]), dtype=key[1])
+
+
+def _remembered(key: tuple[bytes, torch.dtype, bool], dt: float | None) -> Grid:
+    grid: Grid | None = recall((key, dt))
+    if grid is None:
+        ts = _from_signature(key)
+        grid = _through(ts) if dt is None else _new_grid(ts, dt)
+        if grid.steps <= _MAX_REMEMBERED_STEPS:
+            grid = keep((key, dt), grid._replace(signature=(key, dt)), grid[:3])
+    return grid
 
 
 def _new_grid(ts: Tensor, dt: float) -> Grid:
     check_increasing(ts)
-    outputs = _on_host(ts)
+    outputs = _values(ts)
     times = _accumulate(outputs[0], outputs[-1], dt)
     later = outputs[1:]
     after = np.searchsorted(times, later)
@@ -219,18 +257,20 @@ def _new_grid(ts: Tensor, dt: float) -> Grid:
 
 
 def check_step_size(dt: Any) -> float:
+    if type(dt) is float and dt > 0:
+        return dt
     if not hasattr(dt, "__float__") or math.prod(getattr(dt, "shape", ())) != 1:
         raise TypeError(f"dt must be one number, not {dt!r}.")
-    if not float(dt) > 0:
-        raise ValueError(f"dt must be positive, not {float(dt)}.")
-    return float(dt)
+    if not (size := float(dt)) > 0:
+        raise ValueError(f"dt must be positive, not {size}.")
+    return size
 
 
-def _on_host(ts: Tensor) -> np.ndarray:
+def _values(ts: Tensor) -> np.ndarray:
     # Under torch.func's transforms every tensor is a wrapper, which .numpy() refuses.
     if transforms_active():
         return np.array(ts.tolist(), dtype=np.float64 if ts.dtype == torch.float64 else np.float32)
-    return ts.numpy() if ts.is_cpu else ts.cpu().numpy()
+    return _on_host(ts, may_be_stale=True).numpy()
 
 
 def _accumulate(start: np.floating, end: np.floating, dt: float) -> np.ndarray:

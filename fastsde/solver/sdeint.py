@@ -20,7 +20,7 @@ from fastsde.solver import adjoint as adjoint_of
 from fastsde.solver import equation, grid, logqp, problem, run
 from fastsde.solver.problem import Problem
 from fastsde.solver.reporting import report, warn, warn_once
-from fastsde.torch_internals import FAULT, is_transformed
+from fastsde.torch_internals import FAULT, is_transformed, never_compiled
 
 DEFAULT_DT = 1e-3
 _SUSPICIOUS_STEPS = 100_000
@@ -66,7 +66,7 @@ def sdeint(
     given = Arguments(
         sde, y0, ts, bm, *solver, names, logqp, extra, extra_solver_state, backend, seed
     )
-    return _eagerly(given, None, unused_kwargs)
+    return _solve(given, None, unused_kwargs)
 
 
 def sdeint_adjoint(
@@ -110,7 +110,7 @@ def sdeint_adjoint(
     adjoint = AdjointArguments(
         adjoint_method, adjoint_adaptive, adjoint_rtol, adjoint_atol, adjoint_options, parameters
     )
-    return _eagerly(given, adjoint, unused_kwargs)
+    return _solve(given, adjoint, unused_kwargs)
 
 
 class Arguments(NamedTuple):
@@ -178,12 +178,8 @@ def check(given: Arguments, save_memory: bool = False) -> Problem:
     )
 
 
-def _eagerly(given: Arguments, adjoint: AdjointArguments | None, unused: Mapping[str, Any]) -> Any:
-    # The grid depends on the values of ts, and capture on running f and g: neither can be traced.
-    solve = torch.compiler.disable(_solve) if torch.compiler.is_compiling() else _solve
-    return solve(given, adjoint, unused)
-
-
+# The grid depends on the values of ts, and a record on running f and g: neither can be traced.
+@never_compiled
 def _solve(given: Arguments, adjoint: AdjointArguments | None, unused: Mapping[str, Any]) -> Any:
     if unused:
         warn(f"sdeint: Unexpected arguments {unused}")

@@ -261,7 +261,7 @@ def test_profilers_tracers_and_the_collector_carry_on():
     assert "f" in events
     with cProfile.Profile() as profile:
         fastsde.sdeint(*problem, backend="cpu")
-    assert any(getattr(entry.code, "co_name", "") == "_forward" for entry in profile.getstats())
+    assert any(getattr(entry.code, "co_name", "") == "finish" for entry in profile.getstats())
     assert gc.isenabled()
 
 

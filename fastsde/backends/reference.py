@@ -46,7 +46,7 @@ def run_steps(
         before = states[0]
         states = advance(step, tuple(states))
         for old, new in weights[starts[step] : starts[step + 1]]:
-            outputs.append(old * before + new * states[0])
+            outputs.append(torch.add(states[0] if new == 1 else new * states[0], before, alpha=old))
     return torch.stack(outputs), list(states)
 
 

@@ -6,7 +6,7 @@ and tensors, those become tables, and are remembered for as long as the state th
 stays the same.
 """
 
-import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -36,21 +36,21 @@ class Track:
     """A recorded call, as one of a step's calls from some step on."""
 
     def __init__(
-        self, stage: Stage, watcher: Watcher, steps: int, times: Callable[[], Tensor], is_own: bool
+        self, stage: Stage, watcher: Watcher, times: Tensor, at: Callable[..., Tensor], is_own: bool
     ) -> None:
-        """`is_own`: it was recorded at the first of these steps."""
+        """at(times) are its own times. `is_own`: it was recorded at the first of them."""
         self.stage, self._watcher = stage, watcher
         # For how many steps it takes the recorded side of every test.
-        self.length = steps
+        self.length = times.shape[0] - 1
         # For each step: what else Python reads. None if there is nothing.
         self.readings: list[Any] | None = None
         self._key: Hashable = None
         self._known: dict[Any, Data] = {}
-        self._order = dict(zip(map(id, watcher.reach.tensors), range(1 << 30), strict=False))
-        self._own, own_reading = (
-            self._data(stage),
-            self._read(times(), is_own) if stage.signature.reads_time else (),
-        )
+        # The positions among its data that have been seen to vary.
+        self._varying: set[int] = set()
+        self._order = {id(tensor): i for i, tensor in enumerate(watcher.reach.tensors)}
+        self._own = self._data(stage)
+        own_reading = self._read(at(times), is_own) if stage.signature.reads_time else ()
         if self.readings and (state := watcher.fingerprint()):
             constants = [c.args[0] for c in stage.trace.escapes if c.name in ESCAPES]
             read = [_bytes(stage.data_of(value)) for value in constants if not value.depends]
@@ -94,24 +94,36 @@ class Track:
         order = self._order
         return numbers, tuple([order[id(x)] if id(x) in order else _stranger(x) for x in tensors])
 
-    def _at(self, step: int) -> Data | None:
-        return self._known.get(self.readings[step] if self.readings else ())
+    def _reading(self, step: int) -> Hashable:
+        return self.readings[step] if self.readings else ()
 
-    def knows(self, step: int) -> bool:
-        return self._at(step) is not None
+    def ends_at(self, step: int) -> bool:
+        return self._known.get(self._reading(step)) is _ELSEWHERE
 
-    def holds(self, step: int, tabulates: bool) -> bool:
-        return self._at(step) is not _ELSEWHERE and (tabulates or self._at(step) == self._own)
+    def end_at(self, step: int) -> None:
+        self._known[self._reading(step)] = _ELSEWHERE
 
-    def learn(self, step: int, stage: Stage) -> None:
-        """Takes in the real call at this step."""
+    def next_doubt(self, start: int, stop: int) -> int:
+        """The first step from `start` at which it is not known to hold, or else `stop`."""
+        for step in range(start, stop) if self.readings else ():
+            if self._known.get(self.readings[step], _ELSEWHERE) is _ELSEWHERE:  # type: ignore[index]
+                return step
+        return stop
+
+    def learn(self, step: int, stage: Stage) -> bool:
+        """Takes in the real call at this step. Gives whether it needs a further table."""
         data = self._data(stage)
-        if not self._is_alike(stage, data):
-            data = _ELSEWHERE
-        if self._known.setdefault(self.readings[step] if self.readings else (), data) != data:
+        data = data if self._is_alike(stage, data) else _ELSEWHERE
+        if self._known.setdefault(self._reading(step), data) not in (data, _ELSEWHERE):
             if self._key:
                 CACHE.put(self._key, {}, 100)
             raise self._watcher.unsteady(stage, self.stage)
+        if self.ends_at(step):
+            return False
+        pairs = zip(itertools.chain(*data), itertools.chain(*self._own), strict=True)
+        varying = {i for i, (a, b) in enumerate(pairs) if a is not b and a != b} - self._varying
+        self._varying |= varying
+        return bool(varying)
 
     def _is_alike(self, stage: Stage, data: Data) -> bool:
         ours, theirs = self.stage.recording.structure, stage.recording.structure
@@ -131,42 +143,34 @@ class Track:
 
     def remember(self) -> None:
         if self._key and len(self._known) > self._size:
-            each = (
-                200
-                + 40 * len(self._own[0])
-                + sum(len(x) if type(x) is bytes else 8 for x in self._own[1])
-            )
-            if (size := each * len(self._known)) <= _MAX_REMEMBERED_BYTES:
+            sizes = (len(x) if type(x) is bytes else 40 for x in itertools.chain(*self._own))
+            if (size := (200 + sum(sizes)) * len(self._known)) <= _MAX_REMEMBERED_BYTES:
                 CACHE.put(self._key, self._known, size)
 
     def over(self, steps: int) -> Stage:
         """The call with a table for each number and tensor that varies within so many steps."""
         stage, recording = self.stage, self.stage.recording
-        if not self.readings:
+        rows = [self._known[reading] for reading in (self.readings or ())[:steps]]
+        if all(row == self._own for row in rows):
             return stage
-        rows = [self._known[reading] for reading in self.readings[:steps]]
         numbers, tensors = [*recording.numbers], [*recording.tensors]
-        varying: tuple[list[int], list[int]] = ([], [])
+        indices, slots = [], []
         for index, column in enumerate(zip(*[row[0] for row in rows], strict=True)):
             if column.count(own := self._own[0][index]) < steps:
                 dtype = torch.int64 if type(own) is int else torch.float64
                 numbers[index] = torch.tensor(column, dtype=dtype, device="cpu")
-                varying[1].append(index)
+                indices.append(index)
         columns = zip(*[row[1] for row in rows], strict=True)
         for slot, own, column in zip(recording.given, self._own[1], columns, strict=True):
             if column.count(own) < steps:
                 tensors[slot] = torch.stack([self._tensor(x, tensors[slot]) for x in column])
-                varying[0].append(slot)
-        if not any(varying):
-            return stage
-        recording = dataclasses.replace(
-            recording,
-            numbers=numbers,
-            tensors=tensors,
-            varying_tensors=tuple(varying[0]),
-            varying_numbers=tuple(varying[1]),
-        )
-        return Stage(stage.name, recording, stage.strangers)
+                slots.append(slot)
+        recording = recording._replace(numbers=numbers, tensors=tensors)
+        stage = Stage(stage.name, recording, stage.strangers, (tuple(slots), tuple(indices)))
+        if stage.trace.obstacles or any(v.depends for v in stage.signature.read_by_python):
+            reason = f"{stage.name} hands Python a value that it picked by t"
+            raise next(iter(stage.obstacles()), NotFusableError(reason))
+        return stage
 
     def _tensor(self, stand_in: int | bytes, like: Tensor) -> Tensor:
         if isinstance(stand_in, int):
@@ -180,17 +184,17 @@ def data_of(stage: Stage) -> Hashable:
     return *stage.recording.numbers, *(_stranger(x) for x in tensors if x.numel() <= 1 << 12)
 
 
-def is_same_call(a: Stage, b: Stage) -> bool:
-    x, y = a.recording, b.recording
-    if (a.name, x.structure.calls, x.structure.results, x.numbers) != (
-        b.name,
-        y.structure.calls,
-        y.structure.results,
-        y.numbers,
-    ):
-        return False
-    pairs = ((x.tensors[slot], y.tensors[slot], slot in a.strangers) for slot in x.given)
-    return all(p is q or (is_new and _stranger(p) == _stranger(q)) for p, q, is_new in pairs)
+def shared(stages: list[Stage]) -> list[Stage]:
+    """Equal calls as one, as the first calls are, so that both ways lead to one compiled step."""
+    distinct: dict[Any, Stage] = {}
+
+    def one(stage: Stage) -> Stage:
+        structure, tensors, numbers, given = stage.recording[:4]
+        held = [_stranger(tensors[i]) if i in stage.strangers else id(tensors[i]) for i in given]
+        key = (stage.name, structure.calls, structure.results, *numbers, *held)
+        return stage if stage.signature.reads_time else distinct.setdefault(key, stage)
+
+    return list(map(one, stages))
 
 
 def _stranger(tensor: Tensor) -> bytes | str:

@@ -33,7 +33,7 @@ class Variation(NamedTuple):
     """How a recording's data differ from the plain case, in which each is any constant."""
 
     zeros: tuple[bool, ...]
-    # As in Recording.
+    # The slots and the indices of the numbers that hold a table, with one entry for each step.
     varying_tensors: tuple[int, ...]
     varying_numbers: tuple[int, ...]
 

@@ -23,7 +23,13 @@ import torch
 from torch import Tensor, nn
 
 from fastsde.errors import NotFusableError
-from fastsde.torch_internals import COMPILED_FUNCTION, GLOBAL_HOOKS, MODULE_HOOKS, ScriptMethod
+from fastsde.torch_internals import (
+    COMPILED_FUNCTION,
+    GLOBAL_HOOKS,
+    MODULE_HOOKS,
+    MODULE_STORES,
+    ScriptMethod,
+)
 
 SCALARS = frozenset(
     [int, float, bool, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size]
@@ -44,7 +50,8 @@ _REFLECTIVE = frozenset(
     """getattr setattr vars __dict__ attrgetter _modules children named_children modules
     named_modules get_submodule""".split()  # noqa: SIM905
 )
-_MODULE_KEYS = frozenset(vars(nn.Module()))
+MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
+_STORES = (*MODULE_STORES, *MODULE_HOOKS, "_compiled_call_impl")
 _NUMPY_RANDOM = np.random.rand.__self__  # type: ignore[attr-defined]
 _PYTHON_RANDOM = random.random.__self__  # type: ignore[attr-defined]
 _STATEFUL = (np.ndarray, bytearray, array.array, io.IOBase, torch.Generator, random.Random)
@@ -72,7 +79,7 @@ class Reach:
         self.opaque: list[tuple[Any, str]] = []
         self._iterators: list[str] = []
         self.tensors: list[Tensor] = []
-        self.has_compiled = self.has_scripted = self.has_logger = False
+        self.has_compiled = self.has_scripted = self.has_logger = self.has_lazy = False
         self.is_whole = True
         # By id, in the order in which they were met.
         self.objects: dict[int, Any] = {}
@@ -136,6 +143,7 @@ class Reach:
 
     def _tensor(self, item: Tensor, label: str) -> None:
         self.tensors.append(item)
+        self.has_lazy |= type(item) is nn.UninitializedParameter
 
     def _opaque(self, item: Any, label: str) -> None:
         self.opaque.append((item, label))
@@ -189,6 +197,8 @@ class Reach:
                 )
             self._globals[id(space)] |= names
             self._follow({key: space[key] for key in sorted(space.keys() & names)})
+            # Those that it imports for itself.
+            self._follow({key: sys.modules[key] for key in sorted(names & sys.modules.keys())})
             for name, cell in zip(code.co_freevars, cells, strict=True):
                 if name != "__class__" and self.objects.setdefault(id(cell), code) is code:
                     self._whole(read_cell, cell, name)
@@ -245,26 +255,23 @@ class Reach:
 
     def _module(self, module: nn.Module, label: str) -> None:
         kind: Any = type(module)
-        space = vars(module)
-        own, is_extension = _ancestry(kind)
-        is_named = bool(own) and not is_extension
-        if own:
-            self._bases(kind)
-        if is_named:
-            self._namespace(space, space, kind.__name__)
+        space, (own, is_extension), label = vars(module), _ancestry(kind), kind.__name__
+        if is_named := own and self._bases(kind) and not is_extension:
+            self._namespace(space, space, label)
         else:
-            self.holders.append(Holder(dict.copy, space, kind.__name__))
-            self._follow({key: space[key] for key in sorted(space.keys() - _MODULE_KEYS)})
-        for store in ("_parameters", "_buffers", "_modules", *MODULE_HOOKS):
-            if (entries := space.get(store)) or (entries is not None and is_named):
-                if store == "_modules" and is_named:
-                    self._namespace(entries, entries, kind.__name__)
-                elif isinstance(entries, dict):
-                    self.holders.append(Holder(dict.copy, entries, kind.__name__))
-                    self._follow(entries)
-                else:
-                    self._pending.append((entries, label))
-        self.has_compiled |= space.get("_compiled_call_impl") is not None
+            self.holders.append(Holder(dict.copy, space, label))
+            self._follow({key: space[key] for key in sorted(space.keys() - MODULE_KEYS)})
+        for store, entries in zip(_STORES, map(space.get, _STORES), strict=True):
+            if not (entries or (is_named and store in MODULE_STORES and entries is not None)):
+                continue
+            if is_named and store == "_modules":
+                self._namespace(entries, entries, label)
+            elif isinstance(entries, dict):
+                self.holders.append(Holder(dict.copy, entries, label))
+                self._follow(entries)
+            else:
+                self.has_compiled |= store == "_compiled_call_impl"
+                self._pending.append((entries, label))
 
 
 @functools.lru_cache(maxsize=4096)

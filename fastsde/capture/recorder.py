@@ -3,10 +3,10 @@
 This runs at every solve, so the usual path does little more than append.
 """
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,19 +34,14 @@ from fastsde.torch_internals import (
     is_forward_grad_enabled,
     is_wrapper,
     level_of,
-    transforms_active,
     tree_leaves,
     unwrap_once,
 )
 
 MAX_CALLS = 10_000
 
-_AS_THEY_ARE = frozenset(
-    [
-        *(str, complex, type(None), type(...)),
-        *(torch.dtype, torch.device, torch.memory_format, torch.layout),
-    ]
-)
+_OF_TORCH = (torch.dtype, torch.device, torch.memory_format, torch.layout)
+_AS_THEY_ARE = frozenset([str, complex, type(None), type(...), *_OF_TORCH])
 _LIBRARIES = (
     *(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, np)),
     os.path.dirname(__file__),
@@ -86,8 +81,7 @@ class Structure(NamedTuple):
     grad_enabled: bool
 
 
-@dataclass(slots=True)
-class Recording:
+class Recording(NamedTuple):
     structure: Structure
     tensors: list[Tensor]
     numbers: list[Any]
@@ -96,9 +90,6 @@ class Recording:
     # For each entry: the user's file and line.
     lines: list[tuple[str, int]]
     draws: bool
-    # The slots and the indices of the numbers that hold a table, with one entry for each step.
-    varying_tensors: tuple[int, ...] = ()
-    varying_numbers: tuple[int, ...] = ()
 
     def refusal(self, entry: int, problem: str, advice: str = "") -> NotFusableError:
         function = self.structure.calls[entry][0]
@@ -112,7 +103,7 @@ def _refusal(name: str, line: tuple[str, int], problem: str, advice: str = "") -
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, autocast: torch.autocast | None = None) -> None:
+    def __init__(self, autocast: torch.autocast | None, may_seed: bool) -> None:
         """`autocast` is the caller's, if it has been switched off for this call."""
         super().__init__()
         self.obstacles: list[NotFusableError] = []
@@ -120,8 +111,8 @@ class Recorder(TorchFunctionMode):
         # those to which it only added a whole number, each with that number.
         self.written: list[tuple[Tensor, Tensor]] = []
         self.counts: list[tuple[Tensor, int]] = []
-        self.generators = effects.Generators()
-        self._autocast, self._draws = autocast, False
+        self.generators = effects.Generators() if may_seed else None
+        self._autocast, self._draws, self._has_wrappers = autocast, False, False
         self._slots: dict[int, Slot] = {}
         self._tensors: list[Tensor] = []
         self._numbers: list[Any] = []
@@ -170,8 +161,11 @@ class Recorder(TorchFunctionMode):
             self.refuse(name, *effects.CUSTOM_FUNCTION)
         if name == "_set_grad_enabled":
             self._expects_gradients = args[0]
-        counted = len(self._numbers)
-        if name == "getitem":
+        counted, slots = len(self._numbers), self._slots
+        arguments: tuple[Any, ...] = tuple(map(slots.get, map(id, args)))
+        if None not in arguments:
+            self._is_derived = not self._derived.isdisjoint(arguments)
+        elif name == "getitem":
             arguments = self._template(args[:1], FLOATS)
             arguments += self._template(args[1:], FRACTIONS if self._is_derived else NUMBERS)
         else:
@@ -196,12 +190,12 @@ class Recorder(TorchFunctionMode):
             with self._autocast:
                 return func(*args, **(kwargs or {}))
 
-        slots, rewritten = self._slots, None
+        rewritten = None
         outputs: Any
         if overwritten is not None:
             rewritten = tuple(self._overwrite(*pair) for pair in overwritten)
             outputs = slots[id(args[0])] if overwritten else None
-        elif isinstance(result, Tensor):
+        elif type(result) is Tensor or isinstance(result, Tensor):
             outputs = slots.get(id(result)) or self._enter(result)
         elif isinstance(result, tuple | list) and name not in ESCAPES:
             outputs = tuple(
@@ -230,11 +224,10 @@ class Recorder(TorchFunctionMode):
     def _enter(self, tensor: Tensor) -> Slot:
         slot = self._slots[id(tensor)] = _SLOTS[len(self._tensors)]
         self._tensors.append(tensor)
-        if transforms_active():
-            while is_wrapper(tensor):
-                inner = unwrap_once(tensor)
-                self._within.setdefault(id(inner), (inner, tensor))
-                tensor = inner
+        while self._has_wrappers and is_wrapper(tensor):
+            inner = unwrap_once(tensor)
+            self._within.setdefault(id(inner), (inner, tensor))
+            tensor = inner
         return slot
 
     def _template(self, items: Any, lifts: int) -> tuple[Any, ...]:
@@ -255,6 +248,8 @@ class Recorder(TorchFunctionMode):
                 item = self._enter(item)
             elif kind in _AS_THEY_ARE:
                 pass
+            elif kind is tuple or kind is list:
+                item = (kind, *self._template(item, lifts))
             elif isinstance(item, Tensor):
                 item = self._new(item)
                 self._is_derived |= item in self._derived
@@ -279,7 +274,7 @@ class Recorder(TorchFunctionMode):
         if crossing is None:
             self._given.append(len(self._tensors))
             return self._enter(tensor)
-        name, source, *rest = crossing
+        (name, source, *rest), self._has_wrappers = crossing, True
         before = self._new(source)
         slot = self._enter(tensor)
         if before in self._derived:
@@ -289,13 +284,11 @@ class Recorder(TorchFunctionMode):
         return slot
 
     def _crossing(self, tensor: Tensor) -> tuple[str, Tensor, int | None, int | None] | None:
-        if pair := self._within.get(id(tensor)):
-            wrapper = pair[1]
-            # Unless the tensor is still on its way in.
-            if id(wrapper) in self._slots or id(wrapper) in self._within:
-                if not is_batched(wrapper):
-                    return "wrap", wrapper, None, None
-                return "leave_vmap", wrapper, batch_axis_of(wrapper), level_of(wrapper)
+        _, wrapper = self._within.get(id(tensor), (None, None))
+        if wrapper is not None:
+            if not is_batched(wrapper):
+                return "wrap", wrapper, None, None
+            return "leave_vmap", wrapper, batch_axis_of(wrapper), level_of(wrapper)
         if is_wrapper(tensor):
             if not is_batched(tensor):
                 return "wrap", unwrap_once(tensor), None, None
@@ -335,7 +328,7 @@ class Recorder(TorchFunctionMode):
             overwritten = self._before_write(name, args[0], effects.increment(name, args, kwargs))
         if name in DRAWS:
             self._draws = True
-            with self.generators.drawing():
+            with self.generators.drawing() if self.generators else contextlib.nullcontext():
                 return func(*args, **kwargs), overwritten
         if is_pure:
             return func(*args, **kwargs), overwritten
@@ -346,7 +339,7 @@ class Recorder(TorchFunctionMode):
         for problem in check.problems:
             self.refuse(name, *problem)
         if check.problems:
-            self.generators = effects.Generators()
+            self.generators = None
         return result, overwritten
 
     def _before_write(self, name: str, target: Tensor, increment: int | None) -> Any:

@@ -125,11 +125,6 @@ def is_zero(value: Value, tensor: Any) -> bool:
     return tensor.is_cpu and not tensor[(0,) * tensor.dim()] and not tensor.any()
 
 
-def reads_what_varies(trace: Trace) -> bool:
-    """Whether Python read a value that was computed from a table of numbers or tensors."""
-    return any(value.depends for value in trace.signature.read_by_python)
-
-
 def _free_axis(call: Call, position: int) -> int | None:
     """The axis of this argument that runs over knots, if it is a stored series or its times."""
     argument = call.args[position]

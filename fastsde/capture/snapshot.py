@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastsde.capture.reach import SCALARS, Holder, Reach
+from fastsde.capture.reach import MODULE_KEYS, SCALARS, Holder, Reach
 
 MISSING: Any = object()
 # A larger array is compared by a sample of its elements, and cannot be put back.
@@ -105,7 +105,7 @@ class Snapshot:
             entries = self.entries[position]
             for key in self._keys(holder, entries):
                 item = entries[key]
-                if (position, key) not in left_out:
+                if key not in MODULE_KEYS and (position, key) not in left_out:
                     is_plain = type(item) in SCALARS
                     token = item if is_plain else _token(item, order.get(id(item)))
                     parts += (key if type(key) in SCALARS else hash(key), type(item), token)

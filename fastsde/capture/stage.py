@@ -22,18 +22,31 @@ _BYTES_PER_CALL = 3000
 
 
 class Stage:
-    def __init__(self, name: str, recording: Recording, strangers: tuple[int, ...]) -> None:
+    def __init__(
+        self, name: str, recording: Recording, strangers: tuple[int, ...], varying: Any = ((), ())
+    ) -> None:
         """`strangers` are the slots of given tensors that the function was not seen to hold."""
         self.name, self.recording, self.strangers = name, recording, strangers
         zeros = tuple([type(n) is not Tensor and n == 0 for n in recording.numbers])
-        variation = Variation(zeros, recording.varying_tensors, recording.varying_numbers)
-        key = (recording.structure, variation)
+        self._key = key = (recording.structure, Variation(zeros, *varying))
         if (trace := CACHE.get(key)) is None:
-            trace = Parser(*key).parse()
+            trace, size = Parser(*key).parse(), _BYTES_PER_CALL * len(key[0].calls)
             trace.signature = sign(trace)
-            CACHE.put(key, trace, _BYTES_PER_CALL * len(recording.structure.calls))
+            CACHE.put(key, trace, size)
+            if (batch := trace.inputs[1].shape[0]) > 1 and not trace.obstacles:
+                CACHE.put((Stage, _with_one_row(key[0], batch), key[1]), trace, size)
         self.trace: Trace = trace
         self.signature: Signature = trace.signature
+
+    @functools.cached_property
+    def in_a_batch(self) -> "Stage | None":
+        """This call on one row, read as the same call on more rows was, if there has been one."""
+        if (trace := CACHE.get((Stage, *self._key))) is None:
+            return None
+        twin = object.__new__(Stage)
+        twin.name, twin.recording = self.name, self.recording
+        twin.trace, twin.signature = trace, trace.signature
+        return twin
 
     def obstacles(self) -> list[NotFusableError]:
         return [self.recording.refusal(*obstacle) for obstacle in self.trace.obstacles]
@@ -66,6 +79,12 @@ class Stage:
     ) -> Lowering:
         given = dict(zip(self.signature.inputs, inputs, strict=True))
         return Lowering(self.trace, given, times, symbols, sizes, self.recording.refusal)
+
+
+def _with_one_row(item: Any, batch: int) -> Any:
+    if isinstance(item, tuple):
+        return tuple([_with_one_row(part, batch) for part in item])
+    return 1 if type(item) is int and item == batch else item
 
 
 # By id: a number that no other tensor will ever have.

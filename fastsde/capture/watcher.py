@@ -6,7 +6,7 @@ counters that nothing reads.
 
 import contextlib
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from fastsde.capture.stage import Stage
 from fastsde.capture.tally import Tally
 from fastsde.capture.timeline import VARYING_SHAPE
 from fastsde.errors import NotFusableError
+from fastsde.precision import is_autocasting
 
 _MOVE_IT = "Move that out of f and g, or do it on the solve's result."
 _UNSEEN = "Keep TorchScript, C extensions and hidden state out of it."
@@ -48,9 +49,12 @@ class Count(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, functions: Iterable[Any], autocast: torch.autocast | None) -> None:
-        """`autocast` is as for a Recorder."""
-        self._roots, self._autocast = list(functions), autocast
+    def __init__(self, functions: Iterable[Any], y0: Tensor) -> None:
+        self._roots, self._autocast, kind = list(functions), None, y0.device.type
+        if is_autocasting(y0):
+            self._autocast = torch.autocast(kind, torch.get_autocast_dtype(kind))
+        # Whether it looks for work done in C too, until the step ends. That takes far longer.
+        self.looks_closely = False
         self.obstacles: list[NotFusableError] = []
         # Whether the latest calls stand for later ones. A first call may fill a cache.
         self.is_settled = True
@@ -74,6 +78,7 @@ class Watcher:
         self._suspects: dict[Place, str] = {}
         self._counted: set[Place] = set()
         self._read: set[Place] = set()
+        self._may_seed = not _SEEDERS.isdisjoint(reach.names)
         self._scopes: list[Any] = [effects.UNCOMPILED] * reach.has_compiled
         if reach.has_logger or not _PRINTERS.isdisjoint(reach.names):
             self._scopes.append(effects.LISTENING)
@@ -83,24 +88,16 @@ class Watcher:
         self.has_effects = True
 
     def call(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        inputs: list[Tensor],
-        is_first: bool,
-        looks_closely: bool = False,
+        self, name: str, function: Callable[..., Any], inputs: list[Tensor], is_first: bool
     ) -> tuple[Any, Stage]:
-        """`looks_closely`: for work done in C too, which takes far longer."""
-        recorder, printed = Recorder(self._autocast), effects.OUTPUT.count
-        unseen = effects.UnseenWork(recorder) if looks_closely else None
+        recorder = Recorder(self._autocast, self._may_seed or not is_first)
+        unseen = effects.UnseenWork(recorder) if self.looks_closely else None
+        printed, known = effects.OUTPUT.count, len(self.obstacles)
         tallies = self._lend_tallies()
         try:
-            if self._scopes or unseen:
-                with contextlib.ExitStack() as stack:
-                    for scope in filter(None, (*self._scopes, unseen)):
-                        stack.enter_context(scope)
-                    result, recording = recorder.run(function, inputs)
-            else:
+            with contextlib.ExitStack() as stack:
+                for scope in filter(None, (*self._scopes, unseen)):
+                    stack.enter_context(scope)
                 result, recording = recorder.run(function, inputs)
         finally:
             self.written += recorder.written
@@ -114,16 +111,19 @@ class Watcher:
         if effects.OUTPUT.count != printed:
             self._refuse(f"{self._where(stage)} prints or logs", _MOVE_IT)
         # Other threads draw too, so a move counts only where this code could be its cause.
-        may_seed = recording.draws or not _SEEDERS.isdisjoint(self.reach.names)
-        if may_seed and recorder.generators.have_moved():
+        generators = recorder.generators if recording.draws or self._may_seed else None
+        if generators and generators.have_moved():
             self._refuse(
                 f"{self._where(stage)} sets torch's generator", "Seed it before the solve."
             )
         # A draw or a write explains the changes that come of it, so it is named first.
         self.obstacles += recorder.obstacles
-        self._judge_state(
-            stage, [Count(None, *count) for count in recorder.counts], summed, is_first
-        )
+        counts = [Count(None, *count) for count in recorder.counts]
+        if is_first and self.reach.has_lazy:
+            del self.obstacles[known:]  # It has only made its weights.
+            self._unsettle()
+            return result, stage
+        self._judge_state(stage, counts, summed, is_first)
         self.obstacles += stage.obstacles()
         return result, stage
 
@@ -171,6 +171,8 @@ class Watcher:
         others = []
         for change in self._changes():
             label, place, before, after = change
+            if place and type(after) is Tally:
+                write(self.reach.holders[place[0]], place[1], after.read())
             is_number = type(before) in (int, float) and type(after) is type(before)
             if (
                 place
@@ -199,10 +201,7 @@ class Watcher:
         return None
 
     def _judge_counts(self, name: str, counts: list[Count]) -> None:
-        amounts = [
-            [count.amount for count in each] for each in (counts, self._counts.get(name, counts))
-        ]
-        if amounts[0] != amounts[1]:
+        if [c.amount for c in counts] != [c.amount for c in self._counts.get(name, counts)]:
             self._refuse(f"{name} counts only some of its calls", "Count every call alike.")
         every = (count for each in (counts, *self._counts.values()) for count in each)
         if memory := {memory_of(count.key) for count in every if count.holder is None}:
@@ -246,7 +245,7 @@ class Watcher:
 
     def end_step(self) -> None:
         """A number that the step's calls only added to is lent a Tally from now on."""
-        self.is_settled = not self._suspects
+        self.is_settled, self.looks_closely = not self._suspects, False
         if self._suspects:
             self._counters |= self._suspects.keys()
             CACHE.put((Count, self.code), self._counters, 500)
@@ -269,16 +268,12 @@ class Watcher:
         """Of all that the functions can read but their counters. None if that is too much."""
         return self._snapshot.fingerprint(self._counted) if self.reach.is_whole else None
 
-    @property
-    def counts_calls(self) -> bool:
-        return any(self._counts.values())
-
-    def count(self, calls: Mapping[str, int]) -> None:
-        """Moves each counter on as these calls would have."""
-        for name, number in calls.items():
-            for count in self._counts.get(name, ()):
-                count.add(number)
-        self._snapshot = Snapshot(self.reach)
+    def count(self, names: Iterable[str], steps: int) -> None:
+        """Moves each counter on as so many steps with these calls would have."""
+        if steps and any(self._counts.values()):
+            for count in (count for name in names for count in self._counts.get(name, ())):
+                count.add(steps)
+            self._snapshot = Snapshot(self.reach)
 
 
 def _is_read(label: str) -> NotFusableError:

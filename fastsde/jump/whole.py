@@ -51,15 +51,49 @@ def problem_of(drift: Drift, settings: JumpSettings, h: Tensor, seed: Tensor | N
 
 
 class _Steps(Stepwise):
-    def __init__(self, take: Steps, problem: Problem, channels: int, **_: Any) -> None:
-        super().__init__(problem, channels)
-        self._take = take
+    def __init__(self, take: Steps, drift: Drift, problem: Problem) -> None:
+        super().__init__(problem, problem.y0.shape[1])
+        self._take, self._drift = take, drift
+
+    def advance(self, grid: grid.Grid, states: Sequence[Tensor], noise: Noise) -> Any:
+        return self.take_steps({"f": self._drift}, grid, noise, states)
 
     def take_steps(
         self, functions: Functions, grid: grid.Grid, noise: Noise, states: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         span = range(grid.first_step, grid.first_step + grid.steps)
         return states[0][None], [self._take(functions["f"], span, states[0])]
+
+
+class _Watched(Watched):
+    """Its first call of the drift is the first step's too, and `take` takes unfused steps."""
+
+    def __init__(self, take: Steps, problem: Problem, kernel: Any, refuse: Any, *_: Any) -> None:
+        self._take = take
+        self._unused: list[Tensor] = []
+        super().__init__(problem, kernel, refuse, True)
+
+    def _first_call(self, *arguments: Any) -> Any:  # type: ignore[override]
+        self._unused.append(super()._first_call(*arguments))
+        return self._unused[0]
+
+    def _later_call(self, name: str, t: Tensor, y: Tensor, *noise: Tensor) -> Any:
+        return (
+            (self._unused.pop(), self.first[name])
+            if self._unused
+            else super()._later_call(name, t, y)
+        )
+
+    def _drift(self, t: Tensor, h: Tensor) -> Tensor:
+        return self._unused.pop() if self._unused else self.problem.equation.functions["f"](t, h)
+
+    def _stepwise(self, is_repeatable: bool = False, written: Any = ()) -> Stepwise:
+        return _Steps(self._take, self._drift, self.problem)
+
+    def _count(self, earlier: int, coming: int) -> None:
+        if earlier and self._unused:
+            self._unused, self._steps_counted = [], 1  # A kernel has taken the first step.
+        super()._count(earlier, coming)
 
 
 class _Kernel(Fused):
@@ -70,13 +104,9 @@ class _Kernel(Fused):
             raise NotFusableError(str(error)) from None
 
 
-def _watched(take: Steps, problem: Problem, kernel: Any, refuse: Any, _: bool = True) -> Watched:
-    return Watched(problem, kernel, refuse, True, functools.partial(_Steps, take), True)
-
-
 def check(problem: Problem, backend: str, take: Steps) -> None:
     """Raises NotFusableError if the drift must stay with PyTorch."""
-    parts, obstacles = rehearse(problem, backend, functools.partial(_watched, take))
+    parts, obstacles = rehearse(problem, backend, functools.partial(_Watched, take))
     if obstacles:
         raise obstacles[0]
     states, warn = (
@@ -92,7 +122,7 @@ def check(problem: Problem, backend: str, take: Steps) -> None:
 
 def start(problem: Problem, backend: str, take: Steps) -> Watched:
     """Makes the first step's call of the drift. What cannot be fused is left to `take`."""
-    return _watched(take, problem, lambda n: _Kernel(problem, n, backend), lambda error: None)
+    return _Watched(take, problem, lambda n: _Kernel(problem, n, backend), lambda error: None)
 
 
 def solve(stepper: Watched, draws: bool) -> Tensor:

@@ -1,6 +1,8 @@
 """Which of an SDE's functions a step calls, and when: found by taking one with stand-ins."""
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,3 +61,21 @@ def distinct_calls(
         for r in (repeats_calls, True)
     )
     return tuple(range(len(every)) if made == every else map(every.index, made))
+
+
+@functools.lru_cache(maxsize=1024)
+def times_of_calls(
+    scheme: Scheme, defined: tuple[str, ...], noise_type: str, sde_type: str, repeats_calls: bool
+) -> tuple[Callable[[Tensor], Tensor], ...]:
+    """For each of a step's calls: a grid's times -> its time at every step."""
+    kind = (scheme, defined, noise_type, sde_type)
+
+    def at(position: int, times: Tensor) -> Tensor:
+        return calls_at(*kind, times, repeats_calls)[position][1]
+
+    probe = calls_at(*kind, torch.arange(2, dtype=torch.float64, device="cpu"), repeats_calls)
+    # Most calls are at a step's start, and that needs no step on symbols.
+    return tuple(
+        functools.partial(at, position) if t else operator.itemgetter(slice(-1))
+        for position, (_, t) in enumerate(probe)
+    )

@@ -11,13 +11,10 @@ import torch
 from torch import Tensor
 
 from fastsde.capture.effects import Generators
-from fastsde.capture.following import is_same_call
 from fastsde.capture.stage import Stage
 from fastsde.errors import NotFusableError
 from fastsde.solver.grid import Grid
 from fastsde.solver.noise import Noise
-
-MAX_STRETCHES = 33
 
 # (one step, states, noise) -> its trajectory, the next states, and its calls
 WatchedStep = Callable[[Grid, Sequence[Tensor], Any], tuple[Tensor, list[Tensor], list[Stage]]]
@@ -28,41 +25,31 @@ class Scout:
         self, take: WatchedStep, grid: Grid, origin: int, states: Sequence[Tensor], noise: "Heard"
     ) -> None:
         self._take, self._grid, self._noise = take, grid, noise
-        self.draws_noise = noise.bm is None
+        self._has_drawn = False
         # It has gone from the first of these steps up to the second.
         self.origin = self.frontier = origin
         self.states, self.trajectories = list(states), list[Tensor]()
         self._latest: list[Stage] = []
-        # By step: the calls, where they differ from those before. Up to `_kept_until`, all such.
-        self._kept: dict[int, list[Stage]] = {}
-        self._kept_until = origin
         self._generators: Generators | None = None
 
     def calls_at(self, step: int, obstacles: list[NotFusableError]) -> list[Stage]:
+        """Those of its latest step or a later one. It raises the first of `obstacles` to appear."""
         while self.frontier <= step:
             if self._generators is None:
                 self._noise.seed()  # A solve that needs no scout draws it at this point too.
                 self._generators = Generators()
             piece = self._grid.piece(self.frontier, self.frontier + 1)
-            trajectory, self.states, stages = self._take(piece, self.states, self._noise)
+            trajectory, self.states, self._latest = self._take(piece, self.states, self._noise)
             self.trajectories.append(trajectory)
-            if len(self._kept) <= MAX_STRETCHES:
-                self._kept_until = self.frontier + 1
-                if not (self._latest and all(map(is_same_call, stages, self._latest))):
-                    self._kept[self.frontier] = stages
-            self._latest, self.frontier = stages, self.frontier + 1
+            self._has_drawn |= any(stage.recording.draws for stage in self._latest)
+            self.frontier += 1
             if obstacles:
                 raise obstacles[0]
-        if step == self.frontier - 1:
-            return self._latest
-        if step >= self._kept_until:
-            raise NotFusableError(f"f or g changes more than {MAX_STRETCHES - 1} times")
-        return self._kept[max(each for each in self._kept if each <= step)]
+        return self._latest
 
     def leave_draws_to_kernel(self) -> None:
         """The kernel draws from its seed, so torch's generator ends as if nothing was scouted."""
-        calls = itertools.chain(self._latest, *self._kept.values())
-        if self._generators and any(stage.recording.draws for stage in calls):
+        if self._generators and self._has_drawn:
             self._generators.restore()
         self._generators = None
 
@@ -83,11 +70,10 @@ class Heard:
         heard = list(itertools.takewhile(bool, map(self._answers.get, starts)))
         if not heard:
             return self._noise.tables(grid)
-        shape = (-1, *self.bm.shape)
-        parts = [
-            [torch.stack([x.expand(shape[1:]) for x in kind])] for kind in zip(*heard, strict=True)
-        ]
-        if len(heard) < grid.steps:
-            rest = self._noise.tables(grid.piece(len(heard), grid.steps))
-            parts = [[*first, more.expand(shape)] for first, more in zip(parts, rest, strict=True)]
-        return [torch.cat(kind) for kind in parts]
+        shape = tuple(self.bm.shape)
+        kinds = zip(*heard, strict=True)
+        first = [torch.stack([x.expand(shape) for x in kind]) for kind in kinds]
+        if len(heard) == grid.steps:
+            return first
+        rest = self._noise.tables(grid.piece(len(heard), grid.steps))
+        return [torch.cat([a, b.expand(-1, *shape)]) for a, b in zip(first, rest, strict=True)]

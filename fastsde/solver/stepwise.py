@@ -43,10 +43,9 @@ class Stepwise:
         return self._problem.working_states(self._problem.first_states(self.channels))
 
     def advance(
-        self, grid: Grid, states: Sequence[Tensor], noise: Noise, functions: Functions | None = None
+        self, grid: Grid, states: Sequence[Tensor], noise: Noise
     ) -> tuple[Tensor, list[Tensor]]:
-        equation = self._problem.equation
-        functions = functions or equation.functions
+        equation, functions = self._problem.equation, self._problem.equation.functions
         if not (self._recomputes and torch.is_grad_enabled() and grid.steps > 1):
             return self.take_steps(functions, grid, noise, states)
         noise.seed()  # Now, or a piece would draw it from torch's generator in its first run alone.

@@ -73,7 +73,7 @@ class _Watched(Watched):
         self._unused: list[Tensor] = []
         super().__init__(problem, kernel, refuse, True)
 
-    def _first_call(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def _first_call(self, *arguments: Any) -> Any:
         self._unused.append(super()._first_call(*arguments))
         return self._unused[0]
 

@@ -1,4 +1,4 @@
-"""What `sdeint_adjoint` adds to a solve: little memory step by step, and a choice of tensors."""
+"""What `sdeint_adjoint` adds to a solve: little memory, and a choice of tensors."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from torch import Tensor
 from fastsde.capture.effects import Generators, memory_of
 from fastsde.capture.reach import Reach
 from fastsde.capture.snapshot import Snapshot
-from fastsde.solver.pieces import Piece, check_repeated
+from fastsde.solver.pieces import Piece
 from fastsde.torch_internals import unseen_by_checkpoints
 
 # (the inputs, the outputs' cotangents) -> the inputs' gradients
@@ -80,10 +80,9 @@ def recomputed(
     """
     reach, device = Reach(roots), states[0].device.type
     before, generators = Snapshot(reach, written), Generators()
-    autocast = contextlib.nullcontext
-    if device in ("cpu", "cuda"):
-        settings = (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device), False)
-        autocast = functools.partial(torch.autocast, device, *settings)  # type: ignore[assignment]
+    device = "cpu" if device == "meta" else device
+    settings = (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device), False)
+    autocast = functools.partial(torch.autocast, device, *settings)
     known = set(map(memory_of, written))
     others = [x for x in reach.tensors if not x.is_inference() and memory_of(x) not in known]
     versions, inner = [x._version for x in others], [state.view_as(state) for state in states]
@@ -113,7 +112,7 @@ def recomputed(
                     for x in inputs[:count]
                 ]
                 trajectory, finals = piece(starts)
-            check_repeated(finals[0].detach(), final)
+            _check_repeated(finals[0].detach(), final)
             return _gradients([trajectory, *finals], [*starts, *inputs[count:]], cotangents)
 
     trajectory, *finals = _Node.apply(pullback, values, *states, *sources)
@@ -137,3 +136,13 @@ def _sources(
             seen.add(node)
             pending += node.next_functions  # type: ignore[union-attr]
     return [weakref.ref(tensor) for tensor in found.values()]
+
+
+def _check_repeated(found: Tensor, expected: Tensor) -> None:
+    scale = float(expected.abs().nan_to_num(0, 0).max()) if expected.numel() else 0
+    rounding = min(1e-2, 64 * torch.finfo(expected.dtype).eps) * scale
+    if not torch.allclose(found, expected, rtol=0, atol=rounding, equal_nan=True):
+        raise RuntimeError(
+            "sdeint_adjoint solved part of the SDE again for backward, and got another result. "
+            "Do not change its tensors in place before backward, or use sdeint."
+        )

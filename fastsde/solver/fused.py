@@ -11,6 +11,7 @@ from fastsde.backends import operators
 from fastsde.precision import without_autocast
 from fastsde.program.prologue import Sizes
 from fastsde.solver import pieces
+from fastsde.solver.adjoint import recomputed
 from fastsde.solver.compile import Record, Setting, build, compiled, widths_of
 from fastsde.solver.grid import Grid
 from fastsde.solver.noise import Noise
@@ -83,7 +84,9 @@ class Fused:
             if len(parts) == 1 and not recomputes:
                 return self._run(parts[0], noise, states)
             runs = [functools.partial(self._run, part, noise) for part in parts]
-            return pieces.chain(runs, states, recomputes)
+            if recomputes and torch.is_grad_enabled():
+                runs = [functools.partial(recomputed, run, record.inputs, []) for run in runs]
+            return pieces.chain(runs, states)
 
     def _run(
         self, piece: Piece, noise: Noise, states: Sequence[Tensor]

@@ -55,7 +55,7 @@ class Stepwise:
             part = grid.piece(start, min(start + length, grid.steps))
             piece = functools.partial(self.take_steps, functions, part, noise)
             parts.append(functools.partial(adjoint.recomputed, piece, roots, self._written))
-        return pieces.chain(parts, states, False)
+        return pieces.chain(parts, states)
 
     def take_steps(
         self, functions: Functions, grid: Grid, noise: Noise, states: Sequence[Tensor]

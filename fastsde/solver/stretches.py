@@ -31,7 +31,8 @@ class Trust:
     def __init__(self, stages: Sequence[Stage], code: Hashable, steps: int) -> None:
         kinds = frozenset([(stage.signature.key, stage.strangers) for stage in stages])
         self._key, self._data = (Trust, code, kinds), hash(frozenset(map(data_of, stages)))
-        self._watched, self._seen = CACHE.get(self._key) or (0, ())
+        found: tuple[int, tuple[int, ...]] = CACHE.get(self._key) or (0, ())
+        self._watched, self._seen = found
         steps = min(steps, WATCHED_STEPS)
         self.steps_to_watch = steps if self._watched < steps else int(self._data not in self._seen)
 

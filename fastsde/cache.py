@@ -61,7 +61,7 @@ def cached(size: Callable[..., int]) -> Callable[[Callable[P, T]], Callable[P, T
     """Keeps a function's results in the cache. size(result, *arguments) estimates their bytes."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        @functools.wraps(function)
+        @functools.wraps(function, updated=())
         def look_up(*args: P.args, **kwargs: P.kwargs) -> T:
             key = (function, *args, *kwargs.items())
             if (found := CACHE.get(key)) is None:

@@ -7,7 +7,7 @@ one stream and be wanted on another, or by a CUDA graph, which holds only its ad
 import ctypes
 import dataclasses
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -89,6 +89,16 @@ def recall(key: Hashable) -> Any:
     return entry.value
 
 
+def kept(key: Hashable, make: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """make(), or what that gave for this key before. Nothing is kept for the key None."""
+    tables: list[Tensor] | None = recall(key) if key else None
+    if tables is None:
+        tables = make()
+        if key:
+            keep(key, tables, tables)
+    return tables
+
+
 def on_host(times: Tensor, may_be_stale: bool = False) -> Tensor:
     """Reads times from a GPU only if they are new, or may have been written to."""
     if times.is_cpu:
@@ -113,7 +123,8 @@ def contents(tensor: Tensor) -> bytes | None:
         if not is_sure or stamp != _stamp(tensor):
             return None
         tensor = copy
-    tensor = tensor.resolve_neg().contiguous()
+    if not tensor.is_contiguous() or tensor.is_neg():
+        tensor = tensor.resolve_neg().contiguous()
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 

@@ -5,6 +5,8 @@ import contextlib
 import torch
 from torch import Tensor
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
@@ -16,11 +18,11 @@ def allows_tf32(device: torch.device) -> bool:
 
 
 def is_autocasting(tensor: Tensor) -> bool:
-    kind = tensor.device.type
-    return kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    kind = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else None
+    return kind is not None and torch.is_autocast_enabled(kind)
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     if is_autocasting(tensor):
         return torch.autocast(tensor.device.type, enabled=False)
-    return contextlib.nullcontext()
+    return _AS_IT_IS

@@ -211,7 +211,7 @@ bool solve(const InstructionSet& set, const Threads& threads, const Code* forwar
     task.trajectory.data = read.address();
     task.trajectory.step_stride = read.number();
     task.trajectory.row_stride = read.number();
-    // A trajectory with no cotangent is as one with no outputs.
+    // With no trajectory, or no cotangent of it, there are no outputs.
     const std::vector<int64_t> no_outputs(task.trajectory.data ? 0 : task.steps + 1);
     if (!task.trajectory.data) task.output_starts = no_outputs.data();
 
@@ -227,7 +227,8 @@ bool solve(const InstructionSet& set, const Threads& threads, const Code* forwar
         const char* const source = static_cast<const char*>(read.address());
         const int64_t stride = read.number();
         states[i] = read.address();
-        rows_of(states[i], code.states[i].width, i).fill(threads, source, stride * size);
+        if (source != states[i])
+            rows_of(states[i], code.states[i].width, i).fill(threads, source, stride * size);
     }
     task.states = states.data();
 
@@ -249,8 +250,8 @@ bool solve(const InstructionSet& set, const Threads& threads, const Code* forwar
 
     const Rows y = rows_of(states[0], code.states[0].width, 0);
     const Rows start = rows_of(task.trajectory.data, task.trajectory.row_stride, 0);
-    if (!backward) {
-        prefer_huge_pages(memory, memory_bytes);
+    if (!backward) prefer_huge_pages(memory, memory_bytes);
+    if (!backward && start.data) {
         prefer_huge_pages(start.data, (task.output_starts[task.steps] + 1) * y.count * y.bytes);
         start.fill(threads, y.data, y.stride);
     }

@@ -6,26 +6,26 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import fastsde._cpu as _cpu
 from fastsde.backends import cpu_tiles
-from fastsde.backends.encoding import encode
+from fastsde.backends.cpu_jobs import Jobs, aligned, described
+from fastsde.backends.cpu_kernels import CpuKernels
 from fastsde.backends.interface import Job, Layout
 from fastsde.cache import cached
 from fastsde.errors import KernelUnavailableError
-from fastsde.program.graph import Program
 from fastsde.program.jump_step import JumpStep
-from fastsde.program.plan import Plan, padded_width
+from fastsde.program.plan import Plan
 from fastsde.torch_internals import native_symbol
 
-_ALIGNMENT = 64
 _FIRST_PROCESS = os.getpid()
 # Among a Linux process's flags: it was forked, and has not started another program since.
 _PF_FORKNOEXEC = 0x40
+
+_jobs = cached(lambda jobs, plan, *_: plan.forward.size)(Jobs)
 
 
 def instruction_sets() -> list[str]:
@@ -43,18 +43,20 @@ def instruction_set() -> str:
 
 class CpuBackend:
     tape_budget = 64 << 20
+    kernels = CpuKernels
 
     def __init__(self, instruction_set: str, threads: int) -> None:
-        self._instruction_set, self._threads = instruction_set, threads
+        self._instruction_set, self._count = instruction_set, threads
+        self.threads = _threads
 
     def prepare(self, plan: Plan, batch: int, dtype: torch.dtype, device: torch.device) -> Layout:
         lanes = _cpu.vector_bytes[self._instruction_set] // dtype.itemsize
-        return cpu_tiles.choose(plan, batch, lanes, self._threads, self._instruction_set)
+        return cpu_tiles.choose(plan, batch, lanes, self._count, self._instruction_set)
 
     def forward(
         self, job: Job, states: Sequence[Tensor], finals: list[Tensor], trajectory: Tensor
     ) -> None:
-        _run(job, False, states, finals, trajectory, {})
+        _run(job, states, finals, trajectory, None)
 
     def backward(
         self,
@@ -64,10 +66,8 @@ class CpuBackend:
         earlier: list[Tensor],
         gradients: dict[int, Tensor],
     ) -> None:
-        if job.memory.data_ptr() % _ALIGNMENT or not job.memory.is_contiguous():
-            # A saved-tensor hook has moved it.
-            job = job._replace(memory=job.memory.clone(memory_format=torch.contiguous_format))
-        _run(job, True, finals, earlier, trajectory, gradients)
+        places = [n for array, g in gradients.items() for n in (array, g.data_ptr(), g.stride(0))]
+        _run(job._replace(memory=aligned(job.memory)), finals, earlier, trajectory, places)
 
     def prepare_jump(self, device: torch.device) -> None:
         pass
@@ -117,65 +117,22 @@ def _was_forked() -> bool:
     return bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
 
 
-@cached(lambda code, program, *_: program.size)
-def _code(program: Program, tape_widths: tuple[int, ...], alignment: int) -> Any:
-    """`program`, encoded with each value on the tape moved to a multiple of `alignment`."""
-    moved, old, new = {}, 0, 0
-    for width in tape_widths:
-        moved[old,] = (new,)
-        old, new = old + width, new + padded_width([width], alignment)
-    nodes = tuple(
-        node._replace(detail=moved[(node.integers[0],)]) if node.op in ("save", "restore") else node
-        for node in program.nodes
-    )
-    return _cpu.Code(*encode(Program(nodes, program.next_states), _cpu.opcodes, alignment))
-
-
-@cached(lambda passes, plan, *_: plan.forward.size)
-def _passes(plan: Plan, layout: Layout, batch: int) -> tuple[Any, Any, list[int]]:
-    """The codes of the forward and of the backward pass, and the numbers that start every job."""
-    alignment = layout.tile_columns
-    forward, replay, backward = (
-        program and _code(program, plan.tape_widths, alignment) for program in plan[:3]
-    )
-    tiles = [alignment > 1, cpu_tiles.rows_of_tile(layout, batch)]
-    tape = [plan.keeps_tape, padded_width(plan.tape_widths, alignment)]
-    return (forward, None), (replay, backward), [batch, *tiles, *tape]
-
-
 def _run(
     job: Job,
-    is_backward: bool,
     first: Sequence[Tensor | None],
     last: list[Tensor],
     trajectory: Tensor | None,
-    gradients: dict[int, Tensor],
+    gradients: list[int] | None,
 ) -> None:
     plan, layout, arrays, (starts, weights, seed, first_step), segment, memory = job
-    passes = _passes(plan, layout, last[0].shape[0])
-    # In the order that `solve` in csrc/cpu/engine.cpp reads them.
-    numbers = [
-        memory.itemsize,
-        *passes[2],
-        segment,
-        starts.shape[0] - 1,
-        first_step,
-        starts.data_ptr(),
-        weights.data_ptr(),
-        seed.data_ptr(),
-        memory.data_ptr(),
-        memory.nbytes,
-    ]
-    numbers += (
-        (0, 0, 0) if trajectory is None else (trajectory.data_ptr(), *trajectory.stride()[:2])
+    alive: list[Tensor] = []
+    whole, *states = described((trajectory, *first), alive)
+    _jobs(plan, layout, last[0].shape[0], starts.shape[0] - 1, segment, memory.itemsize).run(
+        _threads(),
+        (first_step, starts.data_ptr(), weights.data_ptr(), seed.data_ptr()),
+        (memory.data_ptr(), memory.nbytes),
+        whole,
+        zip(states, map(Tensor.data_ptr, last), strict=True),
+        described(arrays, alive),
+        gradients,
     )
-    for source, target in zip(first, last, strict=True):
-        numbers += (0, 0) if source is None else (source.data_ptr(), source.stride()[0])
-        numbers.append(target.data_ptr())
-    numbers.append(len(gradients))
-    for position, gradient in gradients.items():
-        numbers += (position, gradient.data_ptr(), gradient.stride()[0])
-    for array in arrays:
-        strides = array.stride()
-        numbers += (array.data_ptr(), len(strides), *array.shape, *strides)
-    _cpu.solve(layout.variant[0], *_threads(), *passes[is_backward], numbers)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastsde.backends import tape_memory
@@ -50,38 +51,39 @@ def request_for(
 class Loop:
     """A request at given sizes. All that follows from those is worked out here, once."""
 
-    def __init__(self, request: Request, steps: int, batch: int, segment: int = 0) -> None:
+    def __init__(
+        self, request: Request, steps: int, batch: int, dtype: torch.dtype, segment: int = 0
+    ) -> None:
         self.request, self.plan = request, request.plan
+        self.steps, self.batch, self.dtype = steps, batch, dtype
         self.segment = segment or (steps if request.keep_tape else math.isqrt(int(steps) - 1) + 1)
         self.reached = tuple(array for array in request.wanted or () if array in self.plan.reached)
         # Not for a time program, which would take the one spare tape from the steps.
-        self._recycles = request.keep_tape and steps > 1
-        self._shapes = [(batch, width) for width in request.program.state_widths]
-        self._memory: tuple[int, ...] = (0,)
+        self.recycles = request.keep_tape and steps > 1
+        self.state_shapes = [(batch, width) for width in request.program.state_widths]
+        self.memory_shape: tuple[int, ...] = (0,)
+        shape = request.layout.memory_shape
         if self.plan.keeps_tape:
-            self._memory = request.layout.memory_shape(steps, batch, self.plan.tape_widths)
+            self.memory_shape = shape(steps, batch, self.plan.tape_widths)
         elif self.plan.replay:
             segments = (steps + self.segment - 1) // self.segment
-            self._memory = request.layout.memory_shape(
-                segments, batch, self.plan.replay.state_widths
-            )
+            self.memory_shape = shape(segments, batch, self.plan.replay.state_widths)
 
     def allocate(
         self, like: Tensor, schedule: Schedule, recycles: bool = False
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The trajectory, the memory for backward, and the final states."""
-        new_memory = tape_memory.empty_like if recycles else Tensor.new_empty
         return (
-            like.new_empty((schedule.output_weights.shape[0] + 1, *self._shapes[0])),
-            new_memory(like, self._memory),
-            [like.new_empty(shape) for shape in self._shapes],
+            like.new_empty((schedule.output_weights.shape[0] + 1, *self.state_shapes[0])),
+            tape_memory.empty_like(like, self.memory_shape, recycles),
+            [like.new_empty(shape) for shape in self.state_shapes],
         )
 
     def forward(
         self, engine: Backend, states: Sequence[Tensor], arrays: list[Tensor], schedule: Schedule
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        trajectory, memory, finals = self.allocate(states[0], schedule, self._recycles)
-        if self._shapes[0][0]:
+        trajectory, memory, finals = self.allocate(states[0], schedule, self.recycles)
+        if self.batch:
             job = Job(self.plan, self.request.layout, arrays, schedule, self.segment, memory)
             engine.forward(job, states, finals, trajectory)
         return trajectory, memory, finals
@@ -97,8 +99,8 @@ class Loop:
         gradients: dict[int, Tensor],
     ) -> list[Tensor]:
         """Fills `gradients`, whose keys are `self.reached`. Gives those of the first states."""
-        earlier = [memory.new_empty(shape) for shape in self._shapes]
-        if self._shapes[0][0]:
+        earlier = [memory.new_empty(shape) for shape in self.state_shapes]
+        if self.batch:
             job = Job(self.plan, self.request.layout, arrays, schedule, self.segment, memory)
             engine.backward(job, finals, trajectory, earlier, gradients)
         else:

@@ -1,6 +1,5 @@
 """The one autograd node of a solve: weights split into blocks, the time program, then the steps."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,39 +31,42 @@ def bind(
     """
     wanted, time_wanted = wiring.wanted(needs_gradient)
     request = request_for(name, engine, wiring.program, wanted, steps, like.shape[0], like)
-    loop, time_loop = Loop(request, steps, like.shape[0]), None
+    loop, time_loop = Loop(request, steps, like.shape[0], like.dtype), None
     if wiring.time_program:
         program = wiring.time_program_for(loop.reached) if time_wanted else wiring.time_program
         try:
             request = request_for(name, engine, program, time_wanted, 1, steps, like)
         except KernelUnavailableError:
             return None
-        time_loop = Loop(request, 1, steps)
-    return Kernels(wiring, engine, loop, time_loop)
+        time_loop = Loop(request, 1, steps, like.dtype)
+    kind: type[Kernels] = getattr(engine, "kernels", Kernels) if loop.batch else Kernels
+    return kind(wiring, engine, loop, time_loop)
 
 
-@dataclasses.dataclass(slots=True)
 class Kernels:
-    """A wiring, ready to run on one backend at one batch size and number of steps."""
+    """A wiring, ready to run on one backend at one batch size and number of steps.
 
-    wiring: Wiring
-    engine: Backend
-    loop: Loop
-    time_loop: Loop | None = None
-    # False where the loop is run by operators, for a tracer to see.
-    is_direct: bool = True
-    # The values that get a gradient, and the inputs that backward reads again.
-    reached: frozenset[int] = frozenset()
-    reread: tuple[int, ...] = ()
+    A backend may name a subclass as its `kernels`, to run the passes in a quicker way of its own.
+    """
 
-    def __post_init__(self) -> None:
-        wiring, reached, reread = self.wiring, set[int](), set[int]()
-        for loop, slots in ((self.loop, wiring.arrays), (self.time_loop, wiring.time_arrays)):
-            if loop and loop.plan.backward:
-                reached.update(slots[array] for array in loop.reached)
-                reread.update(slots[array] for array in rereading.read_again(loop.plan))
-        self.reached = frozenset(reached)
-        self.reread = tuple(wiring.inputs_behind(reread)) if self.is_direct else ()
+    def __init__(
+        self,
+        wiring: Wiring,
+        engine: Backend,
+        loop: Loop,
+        time_loop: Loop | None = None,
+        is_direct: bool = True,
+    ) -> None:
+        """`is_direct` is False where the loop is run by operators, for a tracer to see."""
+        self.wiring, self.engine, self.is_direct = wiring, engine, is_direct
+        self.loop, self.time_loop = loop, time_loop
+        # The values that get a gradient, and the inputs that backward reads again.
+        self.reached, reread = set[int](), set[int]()
+        for each, slots in ((loop, wiring.arrays), (time_loop, wiring.time_arrays)):
+            if each and each.plan.backward:
+                self.reached.update(slots[array] for array in each.reached)
+                reread.update(slots[array] for array in rereading.read_again(each.plan))
+        self.reread = wiring.inputs_behind(reread) if is_direct else []
 
     def __call__(
         self,
@@ -74,12 +76,10 @@ class Kernels:
         schedule: Schedule,
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The trajectory of the first state, the memory for backward, and the final states."""
-        tensors = [*map(with_unit_stride, states), *map(with_unit_stride, inputs)]
         if self.loop.request.wanted is None:
-            count = len(states)
-            return self.forward(tensors[:count], tensors[count:], fixed, schedule)[0]
+            return self.forward(states, inputs, fixed, schedule)[0]
         apply = _apply_directly if self.is_direct else _Solve.apply
-        trajectory, memory, *finals = apply((self, fixed, schedule), *tensors)
+        trajectory, memory, *finals = apply((self, fixed, schedule), *states, *inputs)
         return trajectory, memory, finals
 
     def forward(
@@ -100,6 +100,7 @@ class Kernels:
             values += by_time
             by_time.append(memory)
         arrays = [values[slot] for slot in wiring.arrays]
+        states = list(map(with_unit_stride, states))
         return self.loop.forward(self.engine, states, arrays, schedule), by_time
 
     def backward(
@@ -115,13 +116,14 @@ class Kernels:
         """The gradients of the states and then of the inputs."""
         wiring, loop, time_loop = self.wiring, self.loop, self.time_loop
         values = wiring.values(inputs, fixed)
-        values += by_time[:-1]
+        # A saved-tensor hook may have given them other strides.
+        values += map(with_unit_stride, by_time[:-1])
         gradients = wiring.new_gradients(values, self.reached)
         slots = wiring.arrays
         earlier = loop.backward(
             self.engine,
-            finals,
-            trajectory,
+            [c if c is None else with_unit_stride(c) for c in finals],
+            None if trajectory is None else with_unit_stride(trajectory),
             [values[slot] for slot in slots],
             schedule,
             memory,
@@ -199,16 +201,14 @@ def _backward(
     kernels, fixed, schedule = ctx.facts
     saved, (count, end, copies_end) = ctx.saved_tensors, ctx.ends
     inputs = rereading.as_they_were(saved[count:end], ctx.guard, saved[end:copies_end])
-    cotangents = [trajectory, *finals]
-    is_seen = kernels.is_direct and not all(c is None or is_untraced(c) for c in cotangents)
-    if is_seen or torch.is_grad_enabled():
-        with without_autocast(saved[0]):
-            return _differentiable_gradients(ctx, saved[:end], inputs, cotangents)
-    trajectory, *finals = (c if c is None else with_unit_stride(c) for c in cotangents)
-    # A saved-tensor hook may have given them other strides.
-    inputs = list(map(with_unit_stride, inputs))
-    by_time = [*map(with_unit_stride, saved[copies_end:-2]), *saved[copies_end:-1][-1:]]
-    return kernels.backward(trajectory, finals, inputs, fixed, schedule, saved[-1], by_time)
+    is_plain = not torch.is_grad_enabled()
+    for cotangent in (trajectory, *finals) if kernels.is_direct else ():
+        is_plain = is_plain and (cotangent is None or is_untraced(cotangent))
+    if is_plain:
+        by_time = saved[copies_end:-1]
+        return kernels.backward(trajectory, finals, inputs, fixed, schedule, saved[-1], by_time)
+    with without_autocast(saved[0]):
+        return _differentiable_gradients(ctx, saved[:end], inputs, [trajectory, *finals])
 
 
 def _differentiable_gradients(

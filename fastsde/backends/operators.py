@@ -91,7 +91,7 @@ def arguments(
     request: Request, states: Sequence[Tensor], arrays: Sequence[Tensor], schedule: Schedule
 ) -> tuple[Any, ...]:
     """The arguments of torch.ops.fastsde.solve."""
-    segment = Loop(request, schedule.steps, states[0].shape[0]).segment
+    segment = Loop(request, schedule.steps, states[0].shape[0], states[0].dtype).segment
     return (_encode(request), list(states), list(arrays), *schedule, segment)
 
 
@@ -99,7 +99,7 @@ def solve(
     request: Request, states: Sequence[Tensor], arrays: Sequence[Tensor], schedule: Schedule
 ) -> tuple[Tensor, list[Tensor]]:
     kind = Loop if is_untraced(states[0]) else _TracedLoop
-    loop = kind(request, schedule.steps, states[0].shape[0])
+    loop = kind(request, schedule.steps, states[0].shape[0], states[0].dtype)
     trajectory, _, finals = _in_node(loop, states, arrays, schedule)
     return trajectory, finals
 
@@ -138,7 +138,7 @@ class _TracedLoop(Loop):
         *finals, trajectory = (
             memory.new_zeros(shape) if cotangent is None else cotangent
             for cotangent, shape in zip(
-                [*finals, trajectory], [*self._shapes, self._trajectory_shape], strict=True
+                [*finals, trajectory], [*self.state_shapes, self._trajectory_shape], strict=True
             )
         )
         results: list[Tensor] = torch.ops.fastsde.solve_backward.default(
@@ -173,7 +173,7 @@ def _forward(
     is_fake: bool, text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
 ) -> list[Tensor]:
     request, schedule, y0 = _decode(text), Schedule(*rest[:4]), states[0]
-    loop = Loop(request, schedule.steps, y0.shape[0], rest[4])
+    loop = Loop(request, schedule.steps, y0.shape[0], y0.dtype, rest[4])
     if is_fake:
         trajectory, memory, finals = loop.allocate(y0, schedule)
     else:
@@ -187,7 +187,7 @@ def _backward(
     is_fake: bool, text: str, finals: list[Tensor], arrays: list[Tensor], *rest: Any
 ) -> list[Tensor]:
     request, schedule, (segment, trajectory, memory) = _decode(text), Schedule(*rest[:4]), rest[4:]
-    loop = Loop(request, schedule.steps, finals[0].shape[0], segment)
+    loop = Loop(request, schedule.steps, finals[0].shape[0], memory.dtype, segment)
     gradients = {array: arrays[array].new_empty(arrays[array].shape) for array in loop.reached}
     if is_fake:
         return [*(final.new_empty(final.shape) for final in finals), *gradients.values()]
@@ -207,7 +207,7 @@ def _with_autograd(
     text: str, states: list[Tensor], arrays: list[Tensor], *rest: Any
 ) -> list[Tensor]:
     schedule = Schedule(*rest[:4])
-    loop = _TracedLoop(_decode(text), schedule.steps, states[0].shape[0], rest[4])
+    loop = _TracedLoop(_decode(text), schedule.steps, states[0].shape[0], states[0].dtype, rest[4])
     trajectory, memory, finals = _in_node(loop, states, arrays, schedule)
     return [trajectory, memory, *finals]
 

@@ -35,7 +35,8 @@ class Recycler:
             block = like.new_empty(size, dtype=torch.uint8).numpy()
         lease = block[:size]
         weakref.finalize(lease, self._spare.append, block).atexit = False
-        return torch.frombuffer(lease, dtype=like.dtype).view(shape).detach()
+        flat = torch.frombuffer(lease, dtype=like.dtype)
+        return flat if len(shape) == 1 else flat.view(shape).detach()
 
     def release(self) -> None:
         """Frees what is held now. What is still in use will be freed by the end of its tensors."""

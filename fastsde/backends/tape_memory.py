@@ -3,12 +3,17 @@
 import numbers
 import sys
 
+from torch import Tensor
+
 from fastsde.backends.recycling import Recycler
 
 _tapes = Recycler(blocks=1)
-empty_like = _tapes.new_empty
 
 _budget: int | None = None
+
+
+def empty_like(like: Tensor, shape: tuple[int, ...], recycles: bool) -> Tensor:
+    return _tapes.new_empty(like, shape) if recycles else like.new_empty(shape)
 
 
 def set_tape_budget(size: float | None) -> int | None:

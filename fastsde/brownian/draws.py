@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsde.backends import operators, registry
-from fastsde.backends.interface import Schedule
+from fastsde.backends import node, registry
+from fastsde.backends.interface import Backend, Schedule
+from fastsde.device_tables import kept
 from fastsde.program import philox
-from fastsde.program.graph import Graph, Program
-from fastsde.torch_internals import FAULT, transforms_active
+from fastsde.program.graph import Graph
+from fastsde.program.wiring import Wiring
+from fastsde.torch_internals import FAULT, is_untraced, transforms_active
 
 
 def from_normals(first: Any, second: Any, dt: Any) -> tuple[Any, Any]:
@@ -37,22 +39,18 @@ def normals(
         return normals(seed, stream, steps, batch, width, _working(dtype), device).to(dtype)
     if not isinstance(seed, Tensor):
         seed = torch.full((1,), seed, dtype=torch.int64, device=device)
-    if steps and batch and width and not (FAULT or transforms_active()):
+    if steps and batch and width and not (FAULT or transforms_active()) and is_untraced(seed):
         # A kernel whose state is just the draw: Philox in PyTorch operations is far slower.
-        states = [torch.zeros(batch, width, dtype=dtype, device=device)]
-        request = registry.first_available(
+        sizes = (width, stream, len(steps), batch, dtype, device)
+        found = registry.first_available(
             "auto",
             device,
-            lambda name: operators.make_request(
-                name, _drawing(width, stream), states, [], len(steps)
-            ),
+            lambda name: _drawing(name, registry.load(name, device), *sizes),
             warn=lambda message: None,  # The draws are the same without a kernel.
         )
-        if request is not None:
-            weights = torch.arange(2, dtype=dtype, device=device).expand(len(steps), 2)
-            starts = torch.arange(len(steps) + 1, device=device)
-            schedule = Schedule(starts, weights, seed, steps.start)
-            return operators.solve(request, states, [], schedule)[0][1:]
+        if found is not None:
+            zeros, starts, weights = kept(sizes, lambda: _tables(*sizes[2:], width))
+            return found([zeros], (), (), Schedule(starts, weights, seed, steps.start))[0][1:]
     return philox.draw("normal", seed, stream, steps, batch, width, dtype)
 
 
@@ -60,8 +58,30 @@ def _working(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def _tables(
+    steps: int, batch: int, dtype: torch.dtype, device: torch.device, width: int
+) -> list[Tensor]:
+    """The first state, and a schedule with an output after each step."""
+    return [
+        torch.zeros(width, dtype=dtype, device=device).expand(batch, width),
+        torch.arange(steps + 1, device=device),
+        torch.arange(2, dtype=dtype, device=device).repeat(steps, 1),
+    ]
+
+
 @functools.lru_cache(maxsize=256)
-def _drawing(width: int, stream: int) -> Program:
+def _drawing(
+    name: str,
+    engine: Backend,
+    width: int,
+    stream: int,
+    steps: int,
+    batch: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> node.Kernels | None:
     graph = Graph()
     graph.state(width)
-    return graph.finish([graph.add("normal", width, detail=(stream,))])
+    program = graph.finish([graph.add("normal", width, detail=(stream,))])
+    like = torch.empty(batch, 0, dtype=dtype, device=device)
+    return node.bind(Wiring(program, (), 0), name, engine, None, steps, like)

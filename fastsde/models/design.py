@@ -1,6 +1,7 @@
 """A built-in model as plain data, from which the solver has its record without calling it."""
 
 import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,11 @@ from fastsde.solver.equation import Equation
 STACKS = ("drift_layers", "diffusion_layers")
 # Our model classes, by name.
 KINDS: dict[str, Any] = {}
+
+_KIND, _SHAPE = (
+    operator.attrgetter("dtype", "device", "requires_grad"),
+    operator.attrgetter("shape"),
+)
 
 
 class Design(NamedTuple):
@@ -47,8 +53,8 @@ class Design(NamedTuple):
 
     def equation(self, owner: Any, weights: list[Tensor], path: ControlPath | None) -> Equation:
         inputs = [*weights, *(path if self.control and path else ())]
-        kinds = [(t.dtype, t.device, t.requires_grad) for t in inputs]
-        record = Record((self, *kinds, *[w.shape for w in weights]), inputs, self.functions)
+        structure = (self, *map(_KIND, inputs), *map(_SHAPE, weights))
+        record = Record(structure, inputs, self.functions)
         return Equation(owner, _OnDemand(self, inputs), "diagonal", self.sde_type, record)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -41,19 +41,25 @@ class Wiring:
         self.time_start = fixed - (2 + len(time_program.next_states) if time_program else 0)
         # (the input, its blocks' widths, their slots)
         self._splits: list[tuple[int, tuple[int, ...], range]] = []
+        # A block's slot -> the input, the block's first column, and its width.
+        self.blocks: dict[int, tuple[int, int, int]] = {}
         self._input_behind = {slot: slot for slot in range(inputs)}
         self.first_table = inputs + fixed
         for whole, widths in splits:
             slots = range(self.first_table, self.first_table + len(widths))
             self._splits.append((whole, widths, slots))
+            columns = itertools.accumulate(widths, initial=0)
+            self.blocks |= {
+                s: (whole, c, w) for s, c, w in zip(slots, columns, widths, strict=False)
+            }
             self._input_behind.update(dict.fromkeys(slots, whole))
             self.first_table = slots.stop
 
     def values(self, inputs: Sequence[Tensor], fixed: Sequence[Tensor]) -> list[Tensor]:
         """All but the time program's results."""
-        values = [*inputs, *fixed]
+        values = [*map(with_unit_stride, inputs), *fixed]
         for whole, widths, _ in self._splits:
-            values += inputs[whole].split_with_sizes(widths, 1)
+            values += values[whole].split_with_sizes(widths, 1)
         return values
 
     def inputs_behind(self, slots: Collection[int]) -> list[int]:
@@ -90,18 +96,21 @@ class Wiring:
         for whole, widths, slots in self._splits:
             unreached = [slot for slot in slots if slot not in reached]
             if len(unreached) < len(slots):
-                gradients[whole] = _new_like(values[whole])
+                gradients[whole] = new_gradient(values[whole])
                 gradients[slots.start : slots.stop] = gradients[whole].split_with_sizes(widths, 1)
                 for slot in unreached:
                     gradients[slot].zero_()
         for slot in reached:
             if gradients[slot] is None:
-                gradients[slot] = _new_like(values[slot])
+                gradients[slot] = new_gradient(values[slot])
         return gradients
 
 
-def _new_like(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor) if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
+def new_gradient(tensor: Tensor, new: Callable[..., Tensor] = torch.empty_like) -> Tensor:
+    """Contiguous. The keyword that says so costs more than asking whether it is needed."""
+    if tensor.is_contiguous():
+        return new(tensor)
+    return new(tensor, memory_format=torch.contiguous_format)
 
 
 @as_one_call

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastsde import device_tables
 from fastsde.backends.interface import Schedule
-from fastsde.device_tables import keep, moved, recall
+from fastsde.device_tables import keep, kept, moved, recall
 from fastsde.torch_internals import FAULT, assert_in_graph, transforms_active
 
 MAX_STEPS = 10_000_000
@@ -59,7 +59,7 @@ class Grid(NamedTuple):
         starts, weights = self.output_starts, self.output_weights
         if weights.dtype != dtype or weights.device != seed.device:
             host, device = self.on_host, seed.device
-            starts, weights = _tables(
+            starts, weights = kept(
                 self.signature and (self.signature, device, dtype),
                 lambda: [
                     moved(host.output_starts, device),
@@ -72,21 +72,11 @@ class Grid(NamedTuple):
         """For a grid on the CPU."""
         if device.type == "cpu":
             return self
-        times, starts, weights = _tables(
+        times, starts, weights = kept(
             self.signature and (self.signature, device),
             lambda: [moved(tensor, device) for tensor in self[:3]],
         )
         return Grid(times, starts, weights, self.first_step, self.signature, self)
-
-
-def _tables(key: Hashable, make: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """Kept for the next solve, unless the key is None."""
-    tables: list[Tensor] | None = recall(key) if key else None
-    if tables is None:
-        tables = make()
-        if key:
-            keep(key, tables, tables)
-    return tables
 
 
 def as_given_times(ts: Any, y0: Tensor) -> tuple[Tensor, Tensor | None, torch.device]:
@@ -186,7 +176,7 @@ def on_device(times: Tensor, device: torch.device) -> Tensor:
         device_tables.note(there, host, True)
         return [there]
 
-    return _tables((key, device), copy)[0]
+    return kept((key, device), copy)[0]
 
 
 def through(times: Tensor, device: torch.device) -> Grid:

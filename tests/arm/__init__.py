@@ -84,5 +84,7 @@ def install(command):
     engine = sys.modules["fastsde._cpu"] = RemoteEngine(command)
     from fastsde.backends.cpu import CpuBackend
 
+    # That way hands the engine addresses, of which the server can reach none.
+    del CpuBackend.kernels
     for name in ("forward", "backward", "jump"):
         setattr(CpuBackend, name, engine.in_shared_memory(getattr(CpuBackend, name)))

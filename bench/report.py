@@ -47,7 +47,8 @@ The peak is the rate of a loop of fused multiply-adds on registers, in the wides
 and on every thread. Useful work is 2 B T (3 (layers + 1) H² + 2 C H) flops: noise, activations and
 recomputation do not count. Memory is the rise in peak resident size during one step.
 
-Users' modules are recorded at every solve, and that cost is included. The latent SDE has a state of
+Users' modules are recorded at every solve, and that cost is included; their JAX scan is the
+built-in model's. The latent SDE has a state of
 4, layers of 128 and a batch of 256. With general noise or a controlled term, a layer gives each of
 256 rows a 64 x 16 matrix at each of 49 steps, which multiplies 16 Brownian motions or the
 derivative of a path; there the PyTorch loop calls the module's own f and g. The grid and the few
@@ -55,7 +56,9 @@ rows have 50 points and 8 channels, and leave out torchsde, which does all that 
 
 The habits are those of a two-layer SDE of batch 32 and width 32, over 128 steps. With a `bm`, each
 library builds its own `BrownianInterval` within the timed call. Host time is all of a step but the
-two kernel calls, and its operations include those of the loss and of autograd.
+engine's calls, and its operations include those of the loss and of autograd.
+
+`python -m bench.checkouts FOLDER` times the small solves beside another checkout of fastsde.
 
 Two costs explain the weakest figures. Every solve spends a fixed time in Python and small PyTorch
 operations, which is most of a small one. And a solve whose

@@ -33,6 +33,13 @@ GRID_RUNS = [
     if contender != "torchsde"
     and (contender != "compiled" or (workload.width >= 256 and workload.batch > 16))
 ]
+USERS_RUNS = [
+    (name, method, turn, contender)
+    for name, method in [*((name, "euler") for name in WORKLOADS), ("motions", "srk")]
+    for turn in TURNS
+    for contender in ("fastsde", "built-in", "torchsde", "jax")
+    if contender != "jax" or method == "euler"
+]
 FEW_ROWS = [shaped(batch, width) for width in (32, 128) for batch in (1, 2, 4, 16)]
 
 # A row's contenders share one model and its data.
@@ -67,16 +74,14 @@ def test_built_in(take_turn, mode, name, turn, contender):
     )
 
 
-@pytest.mark.parametrize("contender", ["fastsde", "built-in", "torchsde"])
-@in_turns
-@pytest.mark.parametrize(
-    ("name", "method"), [*((name, "euler") for name in WORKLOADS), ("motions", "srk")]
-)
+@pytest.mark.parametrize(("name", "method", "turn", "contender"), USERS_RUNS)
 def test_users_module(take_turn, name, method, turn, contender):
     def build():
         case = case_of(WORKLOADS[name])
         if contender == "built-in":
             return peers.fused(case, True, method)
+        if contender == "jax":
+            return peers.jax_scan(case, True)
         return peers.CONTENDERS[contender](case, True, method, PlainGSDE(case))
 
     take_turn(build, "captured", f"{name}, {method}", contender)

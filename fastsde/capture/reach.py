@@ -7,6 +7,8 @@ merely hangs on a module is left alone.
 
 import array
 import collections
+import contextvars
+import ctypes
 import functools
 import io
 import logging
@@ -54,8 +56,8 @@ MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 _STORES = (*MODULE_STORES, *MODULE_HOOKS, "_compiled_call_impl")
 _NUMPY_RANDOM = np.random.rand.__self__  # type: ignore[attr-defined]
 _PYTHON_RANDOM = random.random.__self__  # type: ignore[attr-defined]
-_STATEFUL = (np.ndarray, bytearray, array.array, io.IOBase, torch.Generator, random.Random)
-_NUMPY_GENERATORS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+BUFFERS = (bytearray, array.array, ctypes.c_int.__mro__[-2])
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 class Holder(NamedTuple):
@@ -88,8 +90,8 @@ class Reach:
         self._spaces: list[tuple[Any, bool]] = []
         self._globals: dict[int, set[str]] = {}
         self._classes: set[type] = set()
-        for name in GLOBAL_HOOKS:
-            self._follow(vars(nn.modules.module).get(name, {}))
+        for hooks in filter(None, map(vars(nn.modules.module).get, GLOBAL_HOOKS)):
+            self._follow(hooks)
         self._walk()
         if "random" in self.names or "rvs" in self.names:
             self._pending += ((_NUMPY_RANDOM, "np.random"), (_PYTHON_RANDOM, "random"))
@@ -134,16 +136,15 @@ class Reach:
     def _follow(self, entries: dict[Any, Any], label: str = "") -> None:
         self._pending += [(x, label or key) for key, x in entries.items() if type(x) not in SCALARS]
 
-    def _whole(self, read: Callable[[Any], dict[Any, Any]], target: Any, label: str) -> None:
+    def _whole(self, read: Callable[..., Any], target: Any, label: str) -> None:
         self.holders.append(Holder(read, target, label))
         self._follow(read(target), label)
-
-    def _leaf(self, item: Any, label: str) -> None:
-        pass
 
     def _tensor(self, item: Tensor, label: str) -> None:
         self.tensors.append(item)
         self.has_lazy |= type(item) is nn.UninitializedParameter
+        if space := item.__dict__:
+            self._namespace(space, space, label)
 
     def _opaque(self, item: Any, label: str) -> None:
         self.opaque.append((item, label))
@@ -260,10 +261,18 @@ class Reach:
             self._namespace(space, space, label)
         else:
             self.holders.append(Holder(dict.copy, space, label))
-            self._follow({key: space[key] for key in sorted(space.keys() - MODULE_KEYS)})
-        for store, entries in zip(_STORES, map(space.get, _STORES), strict=True):
-            if not (entries or (is_named and store in MODULE_STORES and entries is not None)):
-                continue
+            if not SCALARS.issuperset(
+                map(type, map(space.get, keys := space.keys() - MODULE_KEYS))
+            ):
+                self._follow({key: space[key] for key in sorted(keys)})
+        # The user's code may add to an empty store.
+        stores = filter(space.get, _STORES)
+        for store in (
+            dict.fromkeys([*filter(space.__contains__, MODULE_STORES), *stores])
+            if is_named
+            else stores
+        ):
+            entries = space[store]
             if is_named and store == "_modules":
                 self._namespace(entries, entries, label)
             elif isinstance(entries, dict):
@@ -302,13 +311,7 @@ def read_class(owner: Any) -> dict[Any, Any]:
 
 def read_slots(item: Any) -> dict[Any, Any]:
     kind: Any = type(item)
-    found = {}
-    for slot in _slots_of(kind):
-        try:
-            found[slot.__name__] = slot.__get__(item)
-        except AttributeError:
-            continue
-    return found
+    return {name: getattr(item, name) for name in _slots_of(kind) if hasattr(item, name)}
 
 
 _READERS: dict[Any, Callable[[Any], dict[Any, Any]]] = {
@@ -345,7 +348,11 @@ def _ancestry(kind: type) -> tuple[tuple[type, ...], bool]:
 @functools.lru_cache(maxsize=1024)
 def _slots_of(kind: type) -> tuple[Any, ...]:
     spaces = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
-    return tuple(x for space in spaces for x in space.values() if type(x) is _SLOT)
+    return tuple(name for space in spaces for name, x in space.items() if type(x) is _SLOT)
+
+
+def _ignore(*_: Any) -> None:
+    pass
 
 
 _SLOT = types.MemberDescriptorType
@@ -358,8 +365,8 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
     ((*_WRAPPERS, staticmethod, classmethod, functools.partial, weakref.ref), Reach._wrapper),
     (types.ModuleType, Reach._python_module),
     (type, Reach._class),
-    ((*SCALARS, np.generic, range, slice, type(functools.cache(len))), Reach._leaf),
-    ((*_STATEFUL, *_NUMPY_GENERATORS), Reach._opaque),
+    ((*SCALARS, np.generic, range, slice, type(functools.cache(len))), _ignore),
+    ((*BUFFERS, *_GENERATORS, np.ndarray, io.IOBase, contextvars.ContextVar), Reach._opaque),
     ((logging.Logger, logging.LoggerAdapter), Reach._logger),
     (tuple(_READERS), Reach._container),
 )
@@ -371,7 +378,7 @@ class _Visitors(dict[type, Any]):
             self.clear()
         found = next((visitor for base, visitor in _KINDS if issubclass(kind, base)), None)
         if found is None and str(kind.__module__).startswith(("torch._", "sympy")):
-            found = Reach._leaf
+            found = _ignore
         elif found is None:
             is_builtin = isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType)
             found = Reach._iterator if is_builtin else Reach._object

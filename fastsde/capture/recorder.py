@@ -124,6 +124,8 @@ class Recorder(TorchFunctionMode):
         self._is_derived = False
         # By id: what lies within torch.func's wrappers, each with the wrapper around it.
         self._within: dict[int, tuple[Tensor, Tensor]] = {}
+        # The arrays through which NumPy could write to a tensor, each with what it held.
+        self._lent: list[tuple[tuple[str, int], np.ndarray, bytes]] = []
         # Memory -> whether this call allocated it, and the tensors seen in it.
         self._memory: dict[int, tuple[bool, list[Tensor]]] = {}
         self._indexed, self._line = 0, ("", 0)
@@ -137,6 +139,9 @@ class Recorder(TorchFunctionMode):
             result = function(*inputs)
         parts = result if isinstance(result, tuple | list) else (result,)
         results = self._template([*(p for p in parts if isinstance(p, Tensor)), *inputs[2:]], 0)
+        for line, array, before in self._lent:
+            if array.tobytes() != before:
+                self.obstacles.append(_refusal("numpy", line, "is written to", OUT_OF_PLACE))
         tensors = self._tensors
         kinds = [(t.shape, t.dtype, t.device, t.requires_grad, type(t), t.layout) for t in tensors]
         structure = Structure(tuple(kinds), tuple(self._calls), results, len(inputs), grad_enabled)
@@ -204,6 +209,8 @@ class Recorder(TorchFunctionMode):
             )
         else:
             outputs = result is True if name == "reads_requires_grad" else None
+            if type(result) is np.ndarray:
+                self._lent.append((self._line, result, result.tobytes()))
         if self._is_derived:
             self._derived.update(outputs) if type(outputs) is tuple else self._derived.add(outputs)
         self._calls.append((func, arguments, keywords, outputs, rewritten, grad_enabled))

@@ -1,28 +1,27 @@
 """What a `Reach` holds at one moment: to compare with another moment, or to go back to."""
 
-import array
 import collections
 import contextlib
+import contextvars
 import io
 import itertools
-import math
 import operator
 import pickle
 import random
 import types
-import zlib
-from collections.abc import Hashable, Iterable, Iterator, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
-from fastsde.capture.reach import MODULE_KEYS, SCALARS, Holder, Reach
+from fastsde.capture.reach import BUFFERS, MODULE_KEYS, SCALARS, Holder, Reach
 
 MISSING: Any = object()
 # A larger array is compared by a sample of its elements, and cannot be put back.
-_MAX_ELEMENTS = 1 << 14
+_MAX_BYTES = 1 << 20
 
 
 class Change(NamedTuple):
@@ -73,17 +72,14 @@ class Snapshot:
         return [key for key in entries if key in holder.names]
 
     def can_undo(self, later: "Snapshot") -> bool:
-        changed = (change.before for change in self.changes(later) if change.place is None)
-        return not any(
-            isinstance(item, io.IOBase | Sized) and getattr(item, "size", math.inf) >= _MAX_ELEMENTS
-            for item in changed
-        )
+        pairs = zip(self.reach.opaque, self._states, later._states, strict=True)
+        return all(_setter(item) for (item, _), old, new in pairs if old != new)
 
     def restore(self) -> None:
         now = Snapshot(self.reach)
         for (item, _), old, new in zip(self.reach.opaque, self._states, now._states, strict=True):
-            if old != new:
-                _set_state(item, old)
+            if old != new and (set_state := _setter(item)):
+                set_state(old)
         for change in self._changed_entries(now):
             assert change.place is not None
             holder = self.reach.holders[change.place[0]]
@@ -111,8 +107,8 @@ class Snapshot:
                     parts += (key if type(key) in SCALARS else hash(key), type(item), token)
         for (item, _), state in zip(self.reach.opaque, self._states, strict=True):
             if isinstance(item, np.ndarray):
-                parts.append((item.shape, item.dtype, zlib.crc32(item.tobytes())))
-            elif isinstance(item, bytearray | array.array):
+                parts.append((item.shape, item.dtype, xxhash.xxh3_64_intdigest(item.tobytes())))
+            elif isinstance(item, (*BUFFERS, contextvars.ContextVar)):
                 parts.append(state)
         return tuple(parts)
 
@@ -160,38 +156,32 @@ def _token(item: Any, order: int | None) -> Hashable:
 
 def _state_of(item: Any) -> Any:
     if isinstance(item, np.ndarray):
-        stride = item.size // _MAX_ELEMENTS + 1
-        return (item if stride == 1 else item.flat[::stride]).tobytes()
+        stride = item.nbytes // _MAX_BYTES
+        return (item.flat[:: 64 * stride + 1] if stride else item).tobytes()
     if isinstance(item, torch.Generator):
         return item.get_state().numpy().tobytes()
     if isinstance(item, np.random.RandomState):
         return pickle.dumps(item.get_state(legacy=False))
-    if isinstance(item, np.random.Generator | np.random.BitGenerator):
-        return pickle.dumps(_bits_of(item).state)
-    if isinstance(item, random.Random):
-        return None if isinstance(item, random.SystemRandom) else item.getstate()
-    if isinstance(item, io.IOBase):
-        with contextlib.suppress(OSError, ValueError):
-            return item.tell()
-        return None
-    return bytes(item) if isinstance(item, bytearray | array.array) else len(item)
+    if isinstance(item, np.random.Generator):
+        return pickle.dumps(item.bit_generator.state)
+    if isinstance(item, contextvars.ContextVar):
+        return value if type(value := item.get(None)) in SCALARS else id(value)
+    with contextlib.suppress(OSError, ValueError, NotImplementedError):
+        if isinstance(item, random.Random | io.IOBase):
+            return item.getstate() if isinstance(item, random.Random) else item.tell()
+        return bytes(item) if isinstance(item, BUFFERS) else len(item)
+    return None
 
 
-def _bits_of(generator: Any) -> Any:
-    return getattr(generator, "bit_generator", generator)
-
-
-def _set_state(item: Any, state: Any) -> None:
+def _setter(item: Any) -> Callable[[Any], Any] | None:
+    """What puts an earlier state back, if that can be done."""
     if isinstance(item, np.ndarray):
-        if item.flags.writeable and len(state) == item.nbytes and not item.dtype.hasobject:
-            item[...] = np.frombuffer(state, item.dtype).reshape(item.shape)
+        if item.flags.writeable and item.nbytes < _MAX_BYTES and not item.dtype.hasobject:
+            return lambda state: np.copyto(item, np.ndarray(item.shape, item.dtype, state))
     elif isinstance(item, torch.Generator):
-        item.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        return lambda state: item.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(item, np.random.RandomState):
-        item.set_state(pickle.loads(state))
-    elif isinstance(item, np.random.Generator | np.random.BitGenerator):
-        _bits_of(item).state = pickle.loads(state)
-    elif isinstance(item, random.Random):
-        item.setstate(state)
-    elif isinstance(item, bytearray | array.array):
-        item[:] = state if isinstance(item, bytearray) else array.array(item.typecode, state)
+        return lambda state: item.set_state(pickle.loads(state))
+    elif isinstance(item, np.random.Generator):
+        return lambda state: setattr(item.bit_generator, "state", pickle.loads(state))
+    return item.setstate if isinstance(item, random.Random) else None

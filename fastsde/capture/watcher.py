@@ -4,7 +4,6 @@ A call may be repeated by a kernel if it leaves all that it can reach as it was,
 counters that nothing reads.
 """
 
-import contextlib
 import os
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -95,10 +94,7 @@ class Watcher:
         printed, known = effects.OUTPUT.count, len(self.obstacles)
         tallies = self._lend_tallies()
         try:
-            with contextlib.ExitStack() as stack:
-                for scope in filter(None, (*self._scopes, unseen)):
-                    stack.enter_context(scope)
-                result, recording = recorder.run(function, inputs)
+            result, recording = _within([*self._scopes, unseen], recorder.run, function, inputs)
         finally:
             self.written += recorder.written
             summed = self._take_back(tallies)
@@ -274,6 +270,14 @@ class Watcher:
             for count in (count for name in names for count in self._counts.get(name, ())):
                 count.add(steps)
             self._snapshot = Snapshot(self.reach)
+
+
+def _within(scopes: list[Any], function: Callable[..., Any], *args: Any) -> Any:
+    """An ExitStack would cost as much as a recorded operation."""
+    if not any(scopes):
+        return function(*args)
+    with scopes[0]:
+        return _within(scopes[1:], function, *args)
 
 
 def _is_read(label: str) -> NotFusableError:

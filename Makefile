@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 # Any release from 2.11 to 2.14 works. One that is already in the environment is kept.
 TORCH ?= torch==2.13.0
 
-CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES := $(shell find csrc kernels tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/CMakeLists.txt)
 CONFIGURE = $(BIN)/cmake -S . -DPython_EXECUTABLE=$(BIN)/python -DFASTSDE_WERROR=ON \
 	-Dpybind11_DIR=$$($(BIN)/python -m pybind11 --cmakedir)
@@ -48,13 +48,12 @@ performance: install
 		--benchmark-json build/benchmarks.json
 	$(BIN)/python -m bench.report build/benchmarks.json
 
-# pip and mypy use one core, so the native builds take the other, at a low priority. Then `unit`
-# runs beside each of the other suites in turn, and leaves out what `cuda-asan` runs.
+# pip and mypy use one core, so the sanitized build takes the other, at a low priority. Then `unit`
+# runs beside each of the other suites in turn.
 test:
 	$(MAKE) --no-print-directory --jobs 4 --output-sync=target BACKGROUND='nice -n 19' \
-		lint docs collect sanitize-build shim-build triton-3.6-install
-	$(MAKE) --no-print-directory --jobs 2 --output-sync=target UNIT_TESTS='not ($(SHIM_SELECTION))' \
-		unit cuda-checks triton-3.6 sanitize
+		lint docs collect sanitize-build triton-3.6-install
+	$(MAKE) --no-print-directory --jobs 2 --output-sync=target unit triton-3.6 sanitize
 
 check: lint
 	$(PYTEST) -n auto --dist worksteal $(CORE_TESTS)
@@ -78,10 +77,10 @@ collect: install
 	$(PYTEST) -q --collect-only
 
 unit: install
-	$(PYTEST) -n auto --dist worksteal --durations 10 -k '$(UNIT_TESTS)'
+	$(PYTEST) -n auto --dist worksteal --durations 10
 
 sanitize-build: $(VENV)/.tools
-	$(CONFIGURE) -B build/sanitize -DFASTSDE_SANITIZE=ON -DFASTSDE_CUDA=OFF > /dev/null
+	$(CONFIGURE) -B build/sanitize -DFASTSDE_SANITIZE=ON > /dev/null
 	$(BACKGROUND) $(BIN)/cmake --build build/sanitize --target _cpu --parallel 3
 
 sanitize: install sanitize-build

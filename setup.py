@@ -1,4 +1,4 @@
-"""Drives CMake, which builds the native engines. Metadata is in pyproject.toml."""
+"""Drives CMake, which builds the CPU engine. Metadata is in pyproject.toml."""
 
 import os
 import shlex
@@ -23,18 +23,11 @@ class CMakeBuild(build_ext):
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure, check=True)
-        # Or an engine that has since been switched off would be installed from an earlier build.
-        for module in build.glob("*.so"):
-            module.unlink()
         subprocess.run(["cmake", "--build", str(build), "-j", str(os.cpu_count() or 1)], check=True)
         for extension in self.extensions:
             target = Path(self.get_ext_fullpath(extension.name))
-            if (build / target.name).exists() or not extension.optional:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(build / target.name, target)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(build / target.name, target)
 
 
-setup(
-    ext_modules=[Extension("fastsde._cpu", []), Extension("fastsde._cuda", [], optional=True)],
-    cmdclass={"build_ext": CMakeBuild},
-)
+setup(ext_modules=[Extension("fastsde._cpu", [])], cmdclass={"build_ext": CMakeBuild})

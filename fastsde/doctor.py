@@ -18,7 +18,7 @@ from fastsde.backends.trials import Pairs, SolveTrial
 from fastsde.errors import KernelUnavailableError
 from fastsde.jump import JumpDiffusion
 
-_PACKAGES = ("fastsde", "torch", "triton", "torchsde", "torchcde", "numpy")
+_PACKAGES = ("fastsde", "torch", "triton", "cuda-bindings", "torchsde", "torchcde", "numpy")
 # Between the bias of products whose factors are rounded, and of those whose factors are truncated.
 _TF32_BIAS = 3e-4
 
@@ -62,13 +62,15 @@ def describe_machine() -> dict[str, str]:
 
 def examine(backend: str, device: torch.device) -> Iterator[tuple[str, str]]:
     """For each check, one of "ok", "unavailable" and "FAILED", and the error or the reason."""
-    for position, (name, check) in enumerate(_checks(device).items()):
+    try:
+        registry.load(backend, device)
+    except KernelUnavailableError as absence:
+        yield "unavailable", str(absence)
+        return
+    for name, check in _checks(device).items():
         try:
             error, limit = check(backend, device)
         except Exception as failure:
-            if isinstance(failure, KernelUnavailableError) and position == 0:
-                yield "unavailable", str(failure)
-                return
             yield "FAILED", f"{type(failure).__name__}: {failure} ({name})"
         else:
             yield "ok" if error <= limit else "FAILED", f"{error:.1e} (limit {limit:.0e}), {name}"
@@ -89,13 +91,13 @@ def _checks(device: torch.device) -> dict[str, Check]:
         "built-in model and jump block in float32": _error_of(_built_in, single),
         "built-in model and jump block in float64": _error_of(_built_in, torch.float64),
         "captured module": _error_of(_captured, single),
-        "streamed weights": _error_in(SolveTrial(single, 5, hidden=250, keep_tape=True)),
+        "streamed weights": _error_in(SolveTrial(single, 5, hidden=300, keep_tape=True)),
         "recomputed segments": _error_in(SolveTrial(single, 5, hidden=37, keep_tape=False)),
     }
     if device.type == "cuda":
         checks["TF32"], checks["bias of TF32"] = _tf32_error, _tf32_bias
         for number, trial in enumerate(first_use.TRIALS, 1):
-            checks[f"trial {number} of auto's first use"] = _error_in(trial)
+            checks[f"trial {number} of the first use"] = _error_in(trial)
     return checks
 
 

@@ -2,11 +2,15 @@ import gc
 import importlib.util
 import os
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+# One in so many tests of the matrix runs by default.
+MATRIX_SHARE = 64
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -17,6 +21,7 @@ def pytest_addoption(parser):
         "--engine", type=Path, help="a build folder whose CPU engine replaces the installed one"
     )
     parser.addoption("--emulated-engine", help="a command that runs tests/arm/server.cpp instead")
+    parser.addoption("--whole-matrix", action="store_true", help="all tests marked `matrix`")
 
 
 def pytest_configure(config):
@@ -27,6 +32,8 @@ def pytest_configure(config):
     )
     config.addinivalue_line("markers", "threads: checks how the CPU engine gets its threads")
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "matrix: compiles a CUDA kernel, so only a seeded few run")
+    os.environ.setdefault("FASTSDE_CACHE", str(config.rootpath / "build/kernels"))
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     if folder := config.getoption("--engine"):
@@ -38,6 +45,15 @@ def pytest_configure(config):
         from tests import arm
 
         arm.install(command.split())
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        return item.get_closest_marker("matrix") and zlib.crc32(item.name.encode()) % MATRIX_SHARE
+
+    if not config.getoption("--whole-matrix"):
+        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+        items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_collection_finish():

@@ -8,10 +8,10 @@ build/dist-tools/.installed:
 	$(DIST_BIN)/pip install --quiet build auditwheel patchelf twine
 	touch $@
 
-# The wheel is built from the sdist, which shows that the sdist is whole. Without nvcc it fails.
+# The wheel is built from the sdist, which shows that the sdist is whole.
 dist: build/dist-tools/.installed
 	rm -rf dist build/unrepaired
-	CMAKE_ARGS="-DFASTSDE_CUDA=ON $$CMAKE_ARGS" $(DIST_BIN)/python -m build --outdir build/unrepaired
+	$(DIST_BIN)/python -m build --outdir build/unrepaired
 	PATH="$(DIST_BIN):$$PATH" auditwheel repair --strip --wheel-dir dist build/unrepaired/*.whl
 	mv build/unrepaired/*.tar.gz dist
 	$(DIST_BIN)/auditwheel show dist/*.whl

@@ -1,6 +1,5 @@
 """Run by `make dist-check`, in an environment that holds only the wheel and what it requires."""
 
-import importlib
 import re
 import shutil
 import sys
@@ -44,10 +43,12 @@ for _ in range(30):
 assert losses[-1] < losses[0] / 10, losses
 print(f"Fused training took the loss from {losses[0]:.3f} to {losses[-1]:.3f}.")
 
+# The generator's headers are in the wheel.
+assert "__global__" in fastsde.explain(sde, y0, ts, dt=2**-5).cuda_source()
+
 if sys.platform == "linux":
-    importlib.import_module("fastsde._cuda")
     mapped = Path("/proc/self/maps").read_text()
     runtimes = set(re.findall(r"/\S*/lib[gi]?omp[^/\s]*", mapped))
     assert len(runtimes) == 1, runtimes
     assert not list(Path(fastsde.__file__).parents[1].glob("fastsde.libs/*"))
-    print("The CUDA engine loads, and the only OpenMP runtime is", *runtimes)
+    print("The only OpenMP runtime is", *runtimes)

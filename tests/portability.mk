@@ -14,7 +14,6 @@ arm: install build/arm/server
 	$(PYTEST) tests -m engine --emulated-engine='qemu-aarch64 build/arm/server'
 
 clang: install
-	$(CONFIGURE) -B build/clang -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=Release \
-		-DFASTSDE_CUDA=OFF > /dev/null
+	$(CONFIGURE) -B build/clang -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=Release > /dev/null
 	$(BIN)/cmake --build build/clang --target _cpu --parallel 2
 	$(PYTEST) tests -m 'engine or threads' --engine=build/clang

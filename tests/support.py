@@ -4,9 +4,7 @@ import torch
 import torchcde
 import torchsde
 
-from fastsde.backends import operators
-from fastsde.backends.cpu import CpuBackend
-from fastsde.backends.segments import SegmentedBackend
+from fastsde.backends import first_use, operators, tape_memory
 from fastsde.program.symbols import Tracer
 from fastsde.solver import grid
 
@@ -14,9 +12,12 @@ from fastsde.solver import grid
 TOLERANCE = {torch.float32: 2e-4, torch.float64: 1e-9}
 
 
+def skip_first_use_check(monkeypatch):
+    monkeypatch.setattr(first_use, "require_checked", lambda backend, device: None)
+
+
 def force_replay(monkeypatch):
-    for backend in (CpuBackend, SegmentedBackend):
-        monkeypatch.setattr(backend, "tape_budget", -1)
+    monkeypatch.setattr(tape_memory, "_budget", 0)
 
 
 def assert_matches(actual, expected, what="value", tolerance=None):

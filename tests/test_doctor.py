@@ -9,7 +9,7 @@ from fastsde import cli, doctor
 from fastsde.backends import registry
 from fastsde.backends.cpu import CpuBackend, instruction_set
 from fastsde.precision import allows_tf32
-from tests.shim import ShimBackend
+from tests.simulated import SimulatedBackend
 
 CPU = torch.device("cpu")
 
@@ -32,27 +32,25 @@ def test_it_reports_this_machine():
         assert lines["cuda on cpu"].startswith("unavailable: ")
 
 
+@pytest.mark.matrix
 def test_it_checks_the_cuda_backend_where_that_can_run(monkeypatch):
-    blocks = []
-    ShimBackend(lambda block, *rest: blocks.append(block) or block).install(monkeypatch)
+    backend = SimulatedBackend().install(monkeypatch)
     for outcome, detail in doctor.examine("cuda", CPU):
-        streams = any(block.resident_bytes < block.lowered.boundaries[-1] for block in blocks)
+        streams = any(written.streamed_numbers for written in backend.written)
         assert (outcome, streams) == ("ok", detail.endswith("streamed weights"))
-        blocks.clear()
+        backend.written.clear()
 
 
 def test_a_fault_in_recomputed_segments_is_named(monkeypatch):
-    shim = ShimBackend()
-    shim.install(monkeypatch)
-    right = shim.launch
+    right = CpuBackend.forward
 
-    def without_checkpoints(launch):
-        right(launch)
-        if launch.checkpoints is not None:
-            launch.checkpoints.zero_()
+    def without_checkpoints(self, job, *rest):
+        right(self, job, *rest)
+        if job.plan.replay:
+            job.memory.zero_()
 
-    monkeypatch.setattr(shim, "launch", without_checkpoints)
-    (failure,) = (detail for outcome, detail in doctor.examine("cuda", CPU) if outcome != "ok")
+    monkeypatch.setattr(CpuBackend, "forward", without_checkpoints)
+    (failure,) = (detail for outcome, detail in doctor.examine("cpu", CPU) if outcome != "ok")
     assert failure.endswith("recomputed segments")
 
 

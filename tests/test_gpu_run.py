@@ -23,7 +23,7 @@ def record(contender, **figures):
 def test_the_limits_leave_half_a_minute_of_ten(monkeypatch, tmp_path):
     monkeypatch.setattr(run, "is_missing", lambda name: True)
     for wheels in (None, tmp_path):
-        seconds = [stage.seconds for stage in (*run.dependency_stages(wheels), *run.BUILDS)]
+        seconds = [stage.seconds for stage in (*run.dependency_stages(wheels), run.BUILD)]
         seconds += [max(stage.seconds for stage in group) for group in run.groups()]
         assert sum(seconds) <= 570
 

@@ -1,4 +1,4 @@
-"""The timings on the CPU: tiny shapes, the shim, Triton's interpreter and a mock of torch.cuda."""
+"""Timings on the CPU: tiny shapes, the simulator, Triton's interpreter and a mock torch.cuda."""
 
 import sys
 from unittest import mock
@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from bench.gpu import cases, timing
-from tests.shim import ShimBackend
+from tests.simulated import SimulatedBackend
 from tests.targets.triton import INTERPRETER
 
 
 def main(contenders: list[str]) -> int:
     patch = pytest.MonkeyPatch()
-    ShimBackend().install(patch)
+    SimulatedBackend().install(patch)
     INTERPRETER.activate(patch)
     # It refuses the names and arguments that torch.cuda would.
     cuda = mock.create_autospec(torch.cuda)

@@ -26,7 +26,7 @@ PYTHON = sys.executable
 
 # Those that need torch come without their dependencies, so that this machine's torch is kept.
 _BESIDE_TORCH = ("torchsde", "torchcde", "trampoline", "torchdiffeq")
-_TOOLS = ("setuptools", "pybind11", "cmake", "scipy", "pytest", "hypothesis")
+_TOOLS = ("setuptools", "pybind11", "cmake", "scipy", "pytest", "hypothesis", "xxhash")
 _SOURCES = (
     "fastsde",
     "kernels",
@@ -50,11 +50,7 @@ _DOCTOR = Stage("doctor", 130, (PYTHON, "-m", "fastsde", "doctor"))
 # Contender -> seconds. Triton is last, so that it gets all that is left if it must still compile.
 _TIMINGS = {"cuda": 40, "torchsde": 50, "graph": 45, "jax": 35, "torch": 20, "triton": 100}
 
-# The second is tried if the first fails, so that Triton and the peers still get their turn.
-BUILDS = (
-    Stage("build", 70, _BUILD),
-    Stage("build without CUDA", 20, _BUILD, {"CMAKE_ARGS": "-DFASTSDE_CUDA=OFF"}),
-)
+BUILD = Stage("build", 70, _BUILD)
 
 
 def copy(names: tuple[str, ...], folder: Path) -> None:
@@ -94,13 +90,14 @@ def groups() -> Iterator[list[Stage]]:
     """Correctness first. Checks share the card, and each timing has it to itself."""
     files = (*files_with_gpu_tests(), "--continue-on-collection-errors", "-m", "gpu")
     checks = [_DOCTOR]
-    # Compiling Triton's kernels takes most of the processors.
-    for name, selection, share in (("cuda", "not triton", 0.2), ("triton", "triton", 0.6)):
+    # Compiling kernels takes most of the processors.
+    for name, selection, share in (("cuda", "not triton", 0.45), ("triton", "triton", 0.45)):
         workers = min(10, math.ceil(share * len(os.sched_getaffinity(0))))
         parallel = () if is_missing("xdist") else ("-n", str(workers))
         command = (*_PYTEST, *parallel, *files, "-k", selection)
         checks.append(Stage(f"test {name}", _DOCTOR.seconds, command, _ONE_THREAD, " passed"))
-    yield [*checks, Stage("compile triton", _DOCTOR.seconds, (*_TIMING, "triton", "--compile"))]
+        checks.append(Stage(f"compile {name}", _DOCTOR.seconds, (*_TIMING, name, "--compile")))
+    yield checks
     yield [sanitizer_stage(tool) for tool in ("memcheck", "racecheck", "synccheck")]
     for name, seconds in _TIMINGS.items():
         yield [Stage(f"time {name}", seconds, (*_TIMING, name))]
@@ -111,7 +108,7 @@ def sanitizer_stage(tool: str) -> Stage:
     everything = tool == "memcheck"
     command = (
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
-        *(() if everything else ("--kernel-name", "kns=fastsde")),
+        *(() if everything else ("--kernel-name", "regex=^(forward|backward|finish|jump)$")),
         *_SANITIZED_TESTS,
     )
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if everything else {}
@@ -122,7 +119,13 @@ def rehearsed_groups() -> Iterator[list[Stage]]:
     """In few processes, since each takes longer to import torch than to do its work."""
     # No sanitizer can run, but pytest fails unless the selection finds its tests.
     selection = Stage("find the sanitizers' tests", 45, (*_SANITIZED_TESTS, "--collect-only"))
-    parity = (*_PYTEST, "tests/test_parity_models.py", "-k", "cuda-shim-chosen and inference")
+    parity = (
+        *_PYTEST,
+        "tests/test_parity_models.py",
+        "-k",
+        "cuda-simulated-chosen and inference",
+        "--whole-matrix",
+    )
     yield [_DOCTOR, Stage("test", 45, parity, _ONE_THREAD, " passed"), selection]
     contenders = [name for name in _TIMINGS if name != "jax" or not is_missing("jax")]
     yield [Stage("time", 120, (PYTHON, "-m", "bench.gpu.rehearsal", *contenders), _ONE_THREAD)]
@@ -153,10 +156,10 @@ def main() -> int:
     # The package is installed beside a copy of its tests, which therefore see what a user gets.
     copy(_CHECKS, folder)
     if rehearse:
-        # Shares the shim's build with the test suite.
-        (ROOT / "build/shim").mkdir(parents=True, exist_ok=True)
+        # Shares the simulator's build with the test suite.
+        (ROOT / "build/simulator").mkdir(parents=True, exist_ok=True)
         (folder / "build").mkdir()
-        (folder / "build/shim").symlink_to(ROOT / "build/shim")
+        (folder / "build/simulator").symlink_to(ROOT / "build/simulator")
 
     paths = (folder / "site/bin", Path(PYTHON).parent, os.environ["PATH"], "/usr/local/cuda/bin")
     os.environ["PATH"] = os.pathsep.join(map(str, paths))
@@ -192,8 +195,7 @@ def main() -> int:
         run(stage)
     if not arguments.installed:
         copy(_SOURCES, folder / "source")
-        if not run(BUILDS[0]):
-            run(BUILDS[1])
+        run(BUILD)
     for group in rehearsed_groups() if rehearse else groups():
         run(*group)
     print(f"Wrote {result}. Full logs are in {folder}.")

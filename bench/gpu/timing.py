@@ -14,7 +14,7 @@ from torch.autograd import DeviceType
 from bench import peers
 from bench.gpu import cases
 
-_OUR_KERNELS = re.compile(r"fastsde::|^sde_|^jump_step")
+_OUR_KERNELS = re.compile(r"^(forward|backward|finish|jump)$|^sde_|^jump_step")
 
 Figures = dict[str, float]
 

@@ -15,7 +15,7 @@ namespace fastsde {
 
 constexpr uint64_t kBrownianStream = 0, kJumpStream = 1;
 
-// Written by fastsde/backends/interface.py.
+// Written by fastsde/program/jump_step.py.
 struct JumpStep {
     // Forward reads the first two and writes `next`. Backward reads the cotangent of `next` and
     // writes the other two, leaving out a null `state`.

@@ -2,10 +2,5 @@
 
 // Always inlined: the CPU engine is compiled once for each instruction set, and a function that
 // the linker could share between those builds might run on a processor that lacks it.
-#ifdef __CUDACC__
-#define FASTSDE_INLINE __host__ __device__ __forceinline__
-#define FASTSDE_UNROLL
-#else
 #define FASTSDE_INLINE inline __attribute__((always_inline))
 #define FASTSDE_UNROLL _Pragma("GCC unroll 16")
-#endif

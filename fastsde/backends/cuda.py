@@ -1,159 +1,275 @@
-"""The `cuda` backend: the engine in csrc/cuda."""
+"""The `cuda` backend: launches the kernels that `fastsde.kernels.cuda` writes for each plan."""
 
-import contextlib
 import functools
-import importlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from fastsde.backends.cuda_blocks import Block, Card, choose_block, rows_to_fill
-from fastsde.backends.cuda_lowering import ARRAY, PACK_BYTES, Slot, round_up
-from fastsde.backends.interface import Layout, step_and_row_strides
-from fastsde.backends.segments import Launch, SegmentedBackend
+from fastsde.backends import tape_memory
+from fastsde.backends.cuda_driver import Driver
+from fastsde.backends.interface import Job, Layout, step_and_row_strides
 from fastsde.cache import cached
 from fastsde.errors import KernelUnavailableError
-from fastsde.program.graph import Program
+from fastsde.kernels.cuda import compiler, source
+from fastsde.kernels.cuda.source import Source
+from fastsde.kernels.cuda.team import MOST_THREADS, WARP, divide_up, round_up
 from fastsde.program.jump_step import JumpStep
 from fastsde.program.plan import Plan
 
+# The start of task.cuh's Task. Its arrays follow, as 64-bit words.
+_HEAD = "6Q3q5iI3if"
+# Rows times steps that backward takes from a kept tape before it adds them up.
+_SHEET_LINES = 512
+# Backward has at least so many warps to add up gradients, even if fewer take steps.
+_SUMMING_WARPS = 4
+_FINISHING_THREADS = 64
+# Bytes. The work space follows the tape budget down to this.
+_LEAST_ROOM = 32 << 20
+# Kernels hold the distance from one step to the next in 32 bits.
+_LONGEST_STRIDE = (1 << 32) - 1
 
-class _Kernel(NamedTuple):
-    """All of a launch that does not depend on its tensors."""
 
-    block: Block
-    task: Any
-    # The tables and then the commands. The image starts with the latter.
-    description: bytes
-    image_offset: int
+class _Kernels(NamedTuple):
+    source: Source
+    by_name: dict[str, Any]
 
 
-class CudaBackend(SegmentedBackend):
-    def __init__(self, engine: Any, index: int) -> None:
-        self.engine = engine
-        self.index = index
-        try:
-            with self.current_stream():
-                self.card = Card(*engine.open_card(index))
-        except RuntimeError as error:
-            raise KernelUnavailableError(
-                f"the cuda backend cannot run on cuda:{index} ({error}). It needs a driver as new "
-                "as the nvcc that built it, and a build for this card: see CUDAARCHS in docs/gpu.md"
-            ) from error
-        self._check = cached(lambda _, plan, itemsize: plan.forward.size)(self._check_fits)
-        self._kernel = cached(lambda kernel, program, *_: program.size)(self._make_kernel)
+class _Work(NamedTuple):
+    """A backward pass's share of the Task. The sizes are in numbers, for one block."""
 
-    @contextlib.contextmanager
-    def current_stream(self) -> Iterator[int]:
-        """Selects the device for a while, and gives the handle of torch's stream there."""
-        with torch.cuda.device(self.index):
-            yield torch.cuda.current_stream().cuda_stream
+    scratch: Tensor
+    stride: int
+    sheet_offset: int
+    tape_offset: int
+    segment: int
+    blocks: int
+    # How many steps one launch takes.
+    length: int
+
+
+class CudaBackend:
+    tape_budget = 256 << 20
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver, self.card = driver, driver.card
+        self._kernels = cached(_size)(self._build)
+        self._loaded: dict[str, dict[str, Any]] = {}
+
+    def write(self, plan: Plan, itemsize: int) -> Source:
+        return source.write(plan, itemsize, self.card)
+
+    def allocate(self, like: Tensor, numbers: int) -> Tensor:
+        """Work space is new for each pass, so no two streams or graphs share it. torch hands it out
+        again only to work that is queued later on this stream.
+        """
+        return like.new_empty(numbers)
 
     def prepare(self, plan: Plan, batch: int, dtype: torch.dtype, device: torch.device) -> Layout:
-        # One row to a block serves any batch, so the choice of more can wait for the launch.
-        self._check(plan, dtype.itemsize)
-        return Layout()
+        widest = max(sum(plan.forward.state_widths), plan.tape_width * plan.keeps_tape)
+        _check_stride(2 * batch * widest)
+        return Layout(tile_columns=self._kernels_for(plan, dtype.itemsize).source.team.run)
 
-    def launch(self, launch: Launch) -> None:
-        schedule, state = launch.schedule, launch.states[0]
-        batch, itemsize = state.shape[0], state.element_size()
-        checkpoints, rows = launch.checkpoints is not None, rows_to_fill(self.card, batch)
-        kernel = self._kernel(launch.program, itemsize, checkpoints, rows)
-        lowered = kernel.block.lowered
-        arrays = b"".join([_describe(launch, slot) for slot in lowered.slots])
-        # Made anew each time, so that no two streams or graphs share it. torch hands it out again
-        # only to work that is queued later on this stream.
-        space = state.new_empty(kernel.image_offset + lowered.boundaries[-1], dtype=torch.uint8)
-        with self.current_stream() as stream:
-            self.engine.run(
-                task=kernel.task,
-                description=kernel.description + arrays,
-                tables=space.data_ptr(),
-                image=space.data_ptr() + kernel.image_offset,
-                element_size=itemsize,
-                shared_bytes=kernel.block.shared_bytes,
-                batch=batch,
-                start=launch.start,
-                stop=launch.stop,
-                reverse=launch.reverse,
-                segment=launch.segment,
-                first_step=schedule.first_step,
-                output_starts=schedule.output_starts.data_ptr(),
-                output_weights=schedule.output_weights.data_ptr(),
-                seed=schedule.seed.data_ptr(),
-                device=self.index,
-                stream=stream,
-            )
+    def forward(
+        self, job: Job, states: Sequence[Tensor], finals: list[Tensor], trajectory: Tensor
+    ) -> None:
+        kernels, batch = self._kernels_for(job.plan, trajectory.element_size()), len(finals[0])
+        rows, threads = self._block(kernels.source, batch)
+        launcher = _Launcher(self, kernels, job, rows, [trajectory, *states, *finals])
+        launcher.launch("forward", divide_up(batch, rows), threads)
+
+    def backward(
+        self,
+        job: Job,
+        finals: Sequence[Tensor | None],
+        trajectory: Tensor | None,
+        earlier: list[Tensor],
+        gradients: dict[int, Tensor],
+    ) -> None:
+        kernels, steps = self._kernels_for(job.plan, earlier[0].element_size()), job.schedule.steps
+        sums, memory = kernels.source.sums, job.memory
+        assert sums is not None
+        for array, target in sums.targets.items():
+            # A kernel would write past a gradient that is broadcast where its node says it is not.
+            rows = len(earlier[0]) if target.per_row else target.rows
+            assert gradients[array].numel() % (rows * target.width) == 0
+            assert target.per_row or len(gradients[array]) == steps or not target.per_step
+        rows, threads = self._block(kernels.source, len(earlier[0]))
+        if not kernels.source.team.fills_block:
+            threads = max(threads, _SUMMING_WARPS * WARP)
+        work = self._work(kernels.source, job, earlier[0], rows, threads)
+        # A saved-tensor hook may have given it other strides, or another address.
+        if not memory.is_contiguous() or memory.data_ptr() % 16:
+            aligned = self.allocate(memory, memory.numel()).view(memory.shape)
+            job = job._replace(memory=aligned.copy_(memory))
+        launcher = _Launcher(
+            self,
+            kernels,
+            job,
+            rows,
+            [trajectory, *finals, *earlier],
+            [gradients[array] for array in sums.arrays],
+            work,
+        )
+        for start in reversed(range(0, steps, work.length)):
+            stop = min(start + work.length, steps)
+            launcher.launch("backward", work.blocks, threads, start, stop)
+            numbers = sums.fixed_numbers + (stop - start) * sums.numbers_per_step
+            if numbers and work.blocks > 1:
+                blocks = min(
+                    divide_up(numbers, 4 * _FINISHING_THREADS), 16 * self.card.multiprocessors
+                )
+                launcher.launch("finish", blocks, _FINISHING_THREADS, start, stop)
 
     def prepare_jump(self, device: torch.device) -> None:
-        pass
+        self._jump_kernel(4)
 
     def jump(self, step: JumpStep) -> None:
-        with self.current_stream() as stream:
-            self.engine.jump(step.pack(), self.index, stream)
+        rows, positions, channels = step.next.shape
+        blocks = divide_up(rows * divide_up(positions, 4) * channels, MOST_THREADS)
+        if blocks:
+            kernel = self._jump_kernel(step.next.element_size())
+            self.driver.launch(kernel, blocks, MOST_THREADS, 0, step.pack())
 
-    def choose_block(self, program: Program, itemsize: int, checkpoints: bool, rows: int) -> Block:
-        return choose_block(program, itemsize, checkpoints, self.card, rows)
+    def _jump_kernel(self, itemsize: int) -> Any:
+        return self._load(source.jump(itemsize), ["jump"])["jump"]
 
-    def _check_fits(self, plan: Plan, itemsize: int) -> None:
-        forward, *others = self.kernel_programs(plan)
-        self.choose_block(forward, itemsize, plan.replay is not None, 1)
-        for program in others:
-            self.choose_block(program, itemsize, False, 1)
+    def _kernels_for(self, plan: Plan, itemsize: int) -> _Kernels:
+        kernels = self._kernels(plan, itemsize)
+        if isinstance(kernels, str):
+            raise KernelUnavailableError(kernels)
+        return kernels
 
-    def _make_kernel(
-        self, program: Program, itemsize: int, checkpoints: bool, rows: int
-    ) -> _Kernel:
-        block = self.choose_block(program, itemsize, checkpoints, rows)
-        lowered, opcodes = block.lowered, self.engine.opcodes
-        commands = [command.pack(opcodes) for command in lowered.commands]
-        task = self.engine.Task(
-            arrays_offset=lowered.arrays_offset,
-            resident_bytes=block.resident_bytes,
-            weight_count=len(lowered.weights),
-            loop=len(lowered.prologue),
-            epilogue=len(lowered.prologue) + len(lowered.loop),
-            feed=len(commands) - len(lowered.feed),
-            command_count=len(commands),
-            register_columns=lowered.register_columns,
-            inbox_columns=lowered.inbox_columns,
-            lanes=block.lanes,
-            groups=block.groups,
-            rows_per_thread=block.rows_per_thread,
-            feeder_warps=block.feeder_warps,
+    def _build(self, plan: Plan, itemsize: int) -> _Kernels | str:
+        """A refusal is remembered too: it may have taken seconds."""
+        try:
+            written = self.write(plan, itemsize)
+            names = ["forward", "backward", "finish"] if plan.backward else ["forward"]
+            return _Kernels(written, self._load(written.text, names))
+        except KernelUnavailableError as error:
+            return str(error)
+
+    def _load(self, text: str, names: list[str]) -> dict[str, Any]:
+        if text not in self._loaded:
+            image = compiler.compiled(text, self.card.capability)
+            try:
+                self._loaded[text] = self.driver.load(image, names)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise KernelUnavailableError(f"the cuda kernel did not load ({error})") from error
+        return self._loaded[text]
+
+    def _block(self, written: Source, batch: int) -> tuple[int, int]:
+        """Rows and threads: as few as give every multiprocessor one block."""
+        team = written.team
+        if team.fills_block:
+            return team.all_rows, team.threads
+        in_a_warp = WARP // team.lanes
+        warps = divide_up(batch, team.rows * in_a_warp * self.card.multiprocessors)
+        warps = min(warps, written.teams // in_a_warp)
+        return warps * in_a_warp * team.rows, warps * WARP
+
+    def _work(self, written: Source, job: Job, state: Tensor, rows: int, threads: int) -> _Work:
+        sums, steps = written.sums, job.schedule.steps
+        assert sums is not None
+        room = max(tape_memory.budget(self.tape_budget), _LEAST_ROOM) // state.element_size()
+        resident = max(1, min(4, (1 << 16) // (threads * min(255, written.registers))))
+        blocks = min(divide_up(len(state), rows), resident * self.card.multiprocessors)
+        segment = job.segment
+        if job.plan.keeps_tape:
+            lines = min(_SHEET_LINES, room // max(1, blocks * sums.sheet_width))
+            segment = min(steps, max(1, lines // rows))
+        sheet = segment * rows * sums.sheet_width
+        tape = 0 if job.plan.keeps_tape else round_up(segment * rows * written.tape_width, 4)
+        # Every block has its own sums for each step, so a very long solve takes several launches.
+        length = steps
+        if sums.numbers_per_step:
+            length = segment * max(1, room // (blocks * segment * sums.numbers_per_step))
+        first = sums.fixed_numbers + min(steps, length) * sums.numbers_per_step
+        stride = first + sheet + tape
+        scratch = self.allocate(state, blocks * stride)
+        return _Work(scratch, stride, first, first + sheet, segment, blocks, length)
+
+
+class _Launcher:
+    """Packs the Task of one pass."""
+
+    def __init__(
+        self,
+        backend: CudaBackend,
+        kernels: _Kernels,
+        job: Job,
+        rows: int,
+        states: list[Tensor | None],
+        gradients: Sequence[Tensor] = (),
+        work: _Work | None = None,
+    ) -> None:
+        """`states`: the trajectory, the states to read and those to write."""
+        written, schedule, result = kernels.source, job.schedule, states[-1]
+        assert result is not None
+        self._driver, self._kernels = backend.driver, kernels.by_name
+        teams = rows // written.team.all_rows
+        numbers = written.weight_numbers + teams * written.slot_numbers
+        self._shared_bytes = numbers * result.element_size()
+        self._streamed = backend.allocate(result, written.streamed_numbers)
+        tensors = (*schedule[:3], job.memory, self._streamed)
+        self._head = [tensor.data_ptr() for tensor in tensors]
+        self._head += [work.scratch.data_ptr(), *work[1:4]] if work else [0] * 4
+        self._head += [len(result), rows, schedule.steps, len(schedule.output_weights)]
+        self._head += [work.segment if work else job.segment, schedule.first_step % (1 << 32)]
+        self._blocks = work.blocks if work else 0
+        arrays: list[Tensor | None] = [*job.arrays, None][: written.arrays]
+        self._words = [
+            word
+            for array in (*states, *arrays)
+            for word in (
+                (0, 0, 0) if array is None else (array.data_ptr(), *step_and_row_strides(array))
+            )
+        ]
+        _check_stride(max(self._words[1::3]))
+        for gradient in gradients:
+            steps = len(gradient) if gradient.dim() == 3 else 1
+            row = gradient.stride(0) if gradient.dim() == 2 else gradient.shape[-1]
+            self._words += [gradient.data_ptr(), steps, row]
+        self._words += [0, 0, 0] * (written.gradients - len(gradients))
+
+    def launch(self, name: str, blocks: int, threads: int, start: int = 0, stop: int = 0) -> None:
+        task = struct.pack(
+            f"{_HEAD}{len(self._words)}q", *self._head, start, stop, self._blocks, 1, *self._words
         )
-        tables = struct.pack(f"{len(lowered.tables)}i", *lowered.tables)
-        tables = tables.ljust(round_up(len(tables), PACK_BYTES), b"\0")
-        return _Kernel(block, task, b"".join([tables, *commands]), len(tables))
+        shared_bytes = 0 if name == "finish" else self._shared_bytes
+        self._driver.launch(self._kernels[name], blocks, threads, shared_bytes, task)
+
+
+def _check_stride(numbers: int) -> None:
+    if numbers > _LONGEST_STRIDE:
+        raise KernelUnavailableError(
+            f"the cuda backend takes steps that lie up to {_LONGEST_STRIDE:,} numbers apart, "
+            f"and these need {numbers:,}. Solve fewer rows at once"
+        )
+
+
+def _size(kernels: _Kernels | str, plan: Plan, itemsize: int) -> int:
+    return 3 * plan.forward.size
 
 
 def for_device(device: torch.device) -> CudaBackend:
-    if device.type != "cuda":
+    if device.type != "cuda" or torch.version.hip:
         raise KernelUnavailableError(f"the cuda backend cannot take tensors on {device}")
     return _on_card(torch.cuda.current_device() if device.index is None else device.index)
 
 
 @functools.cache
 def _on_card(index: int) -> CudaBackend:
+    compiler.version()
     try:
-        engine = importlib.import_module("fastsde._cuda")
-    except ImportError as error:
+        return CudaBackend(Driver(index))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
         raise KernelUnavailableError(
-            f"the cuda backend was not built ({error}). Reinstall fastsde with nvcc on PATH"
+            f"the cuda backend cannot run on cuda:{index} ({error})"
         ) from error
-    return CudaBackend(engine, index)
-
-
-def _describe(launch: Launch, slot: Slot) -> bytes:
-    """An `Array` of csrc/shared/program.h."""
-    tensor = getattr(launch, slot.field)
-    if slot.position is not None:
-        tensor = tensor[slot.position]
-    address = tensor.data_ptr()
-    step_stride, row_stride = step_and_row_strides(tensor)
-    if slot.field in ("saved", "restored"):
-        # The kernel indexes everything by step, and a tape starts at the launch's first.
-        address -= launch.start * step_stride * tensor.element_size()
-    return ARRAY.pack(address, step_stride * slot.per_step, row_stride * slot.per_row)

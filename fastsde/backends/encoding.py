@@ -26,8 +26,7 @@ class Code(NamedTuple):
 def encode(program: Program, opcodes: Sequence[str], alignment: int = 1) -> Code:
     """`opcodes` lists the engine's operations in order.
 
-    Registers start at multiples of `alignment`, and are reused only for values of the same width,
-    which the CUDA engine's barriers and padding rely on.
+    Registers start at multiples of `alignment`, and are reused only for values of the same width.
 
     Taped values are computed into and read from the tape itself, so only states are ever copied
     there, and no `restore` is left to run.

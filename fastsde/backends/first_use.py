@@ -1,4 +1,4 @@
-"""`auto` trusts a GPU backend only once it has given right answers on that kind of card."""
+"""A GPU backend is trusted only once it has given right answers on that kind of card."""
 
 import functools
 import threading
@@ -10,12 +10,12 @@ from fastsde.backends import registry, trials
 from fastsde.errors import KernelUnavailableError
 from fastsde.precision import allows_tf32
 
-# The batches give a thread of the CUDA engine one, four and two rows on most cards. No card has
-# the shared memory for the float64 weights, so they are streamed.
+# For the cuda backend: a warp to a row, in blocks of several; tensor cores; and streamed weights,
+# since no card has the shared memory for these in float64.
 TRIALS: tuple[trials.SolveTrial | trials.JumpTrial, ...] = (
-    trials.SolveTrial(torch.float32, batch=5, hidden=37, keep_tape=True),
-    trials.SolveTrial(torch.float32, batch=1061, hidden=37, keep_tape=True),
-    trials.SolveTrial(torch.float64, batch=201, hidden=181, keep_tape=False),
+    trials.SolveTrial(torch.float32, batch=301, hidden=29, keep_tape=True),
+    trials.SolveTrial(torch.float32, batch=19, hidden=85, keep_tape=True),
+    trials.SolveTrial(torch.float64, batch=9, hidden=181, keep_tape=False),
     trials.JumpTrial(torch.float32),
 )
 

@@ -14,9 +14,9 @@ from fastsde.errors import KernelUnavailableError
 FUSED = ("cpu", "triton", "cuda")
 NAMES = ("auto", *FUSED, "torch")
 
-# Device type -> the backends to try, best first. The GPU order is reasoned, not measured: the
-# CUDA engine needs no compilation and spreads a small batch over more multiprocessors.
+# Device type -> the backends to try, best first. The GPU order follows the simulator's estimates.
 AUTO = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+_NEEDS = {"cpu": "fastsde._cpu", "triton": "triton", "cuda": "cuda.bindings"}
 
 Warn = Callable[[str], None]
 T = TypeVar("T")
@@ -36,9 +36,10 @@ def load(name: str, device: torch.device) -> Backend:
 
 def is_installed(name: str) -> bool:
     """A backend that was never installed is passed over in silence; one that fails is not."""
-    return (
-        importlib.util.find_spec("triton" if name == "triton" else f"fastsde._{name}") is not None
-    )
+    try:
+        return importlib.util.find_spec(_NEEDS[name]) is not None
+    except ModuleNotFoundError:
+        return False
 
 
 def first_available(
@@ -48,13 +49,12 @@ def first_available(
     if backend == "torch":
         return None
     if backend != "auto":
+        _require_checked(backend, device)
         return attempt(backend)
     failures = []
     for name in AUTO.get(device.type, ()):
         try:
-            if name != "cpu":
-                # Imported late, since the check runs its solves through this registry.
-                _import("fastsde.backends.first_use").require_checked(name, device)
+            _require_checked(name, device)
             result = attempt(name)
         except KernelUnavailableError as error:
             if is_installed(name):
@@ -66,3 +66,9 @@ def first_available(
     reason = "; ".join(failures) or f"no fused backend is installed for {device.type} tensors"
     warn(f"not fused: {reason}. Using the torch backend.")
     return None
+
+
+def _require_checked(name: str, device: torch.device) -> None:
+    if name != "cpu":
+        # Imported late, since the check runs its solves through this registry.
+        _import("fastsde.backends.first_use").require_checked(name, device)

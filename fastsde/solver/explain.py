@@ -10,6 +10,7 @@ from torch import Tensor
 from fastsde.backends import operators
 from fastsde.errors import KernelUnavailableError
 from fastsde.program.graph import Program
+from fastsde.program.plan import make_plan
 from fastsde.solver.grid import Grid
 from fastsde.solver.rehearsal import rehearse
 from fastsde.solver.sdeint import LOG_ODE, Arguments, Times, check
@@ -25,19 +26,36 @@ class Explanation:
     # Why it is not fused. None if it is.
     reason: str | None
     _details: str = field(default="", repr=False)
-    _programs: tuple[Program, ...] = field(default=(), repr=False)
+    # Each step program, with the arrays that need a gradient.
+    _programs: tuple[tuple[Program, tuple[int, ...]], ...] = field(default=(), repr=False)
     _dtype: torch.dtype = field(default=torch.float32, repr=False)
     _device: torch.device | str = field(default="cpu", repr=False)
 
     def triton_source(self) -> str:
         """The forward kernel that the Triton backend generates. It needs triton, but no GPU."""
-        if not self._programs:
-            raise ValueError(f"There is no kernel: {self.reason}.")
         from fastsde.backends import triton
 
         return "\n\n".join(
-            triton.source(program, self._dtype, self._device) for program in self._programs
+            triton.source(program, self._dtype, self._device) for program, _ in self._kernels()
         )
+
+    def cuda_source(self) -> str:
+        """The forward and backward kernels that the cuda backend generates, as one file.
+
+        It needs no GPU and no toolkit. It is laid out for y0's card, or else for an H100, and
+        compiles for sm_75 to sm_120.
+        """
+        from fastsde.kernels.cuda import source, team
+
+        plans = [make_plan(program, wanted, True) for program, wanted in self._kernels()]
+        return source.one_file(
+            plans, self._dtype.itemsize, team.card_of(torch.device(self._device))
+        )
+
+    def _kernels(self) -> tuple[tuple[Program, tuple[int, ...]], ...]:
+        if not self._programs:
+            raise ValueError(f"There is no kernel: {self.reason}.")
+        return self._programs
 
     def __str__(self) -> str:
         headline = (
@@ -76,7 +94,11 @@ def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **kwargs: Any) -> Expla
     except KernelUnavailableError as error:
         return Explanation(False, given.backend, str(error))
     details = "\n".join(notes + [_describe(*part, given.adaptive) for part in parts])
-    kernels = (tuple(dict.fromkeys(part[0] for part in parts)), problem.dtype, y0.device)
+    programs = dict.fromkeys(
+        (program, tuple(i for i, array in enumerate(arrays) if array.requires_grad))
+        for program, arrays, _ in parts
+    )
+    kernels = (tuple(programs), problem.dtype, y0.device)
     if requests[0] is None or None in requests:
         reason = "no fused backend can run it here" if notes else "backend='torch' was asked for"
         return Explanation(False, "torch", reason, details, *kernels)

@@ -1,23 +1,32 @@
 import functools
+import importlib.util
 
 import pytest
 import torch
 
-from tests.shim import ShimBackend, shaped
+from fastsde.kernels.cuda.team import Team
 from tests.targets import Target
 
 
-def _on_shim(name, adjust=None):
-    backend = functools.cache(lambda: ShimBackend(adjust))
-    target = Target("cuda", "cpu", lambda monkeypatch: backend().install(monkeypatch))
-    return pytest.param(target, id=f"cuda-shim-{name}")
+@functools.cache
+def _backend(team, **card):
+    from tests.simulated import SimulatedBackend
+
+    return SimulatedBackend(team, **card)
 
 
-# The parity suite's small batches would all get one row to a block, so other blocks are forced.
+def _simulated(name, team=None, **card):
+    target = Target("cuda", "cpu", lambda patch: _backend(team, **card).install(patch))
+    return pytest.param(target, id=f"cuda-simulated-{name}", marks=pytest.mark.matrix)
+
+
+# The parity suite's small programs would nearly all get a warp to a row, so other teams are forced.
 TARGETS = [
-    _on_shim("chosen"),
-    _on_shim("2x2-mixed", shaped(lanes=64, groups=2, rows_per_thread=2, resident=1)),
-    _on_shim("2x4-streamed-unfed", shaped(groups=2, rows_per_thread=4, fed=False)),
+    _simulated("chosen", multiprocessors=2),
+    _simulated("tensor-cores", Team(16, 2, tensor_cores=True), multiprocessors=1),
+    _simulated("four-rows", Team(64, 4)),
 ]
-if torch.cuda.is_available():
-    TARGETS.append(pytest.param(Target("cuda", "cuda"), id="cuda-gpu", marks=pytest.mark.gpu))
+if importlib.util.find_spec("cuda") is None:
+    TARGETS = []
+elif torch.cuda.is_available():
+    TARGETS = [pytest.param(Target("cuda", "cuda"), id="cuda-gpu", marks=pytest.mark.gpu)]

@@ -3,6 +3,7 @@ import importlib.util
 import pytest
 import torch
 
+from tests.support import skip_first_use_check
 from tests.targets import Target
 
 
@@ -10,6 +11,7 @@ def _interpret(monkeypatch):
     # Imported first: with the variable set, triton's own library would stay interpreted for good.
     importlib.import_module("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    skip_first_use_check(monkeypatch)
 
 
 INTERPRETER = Target("triton", "cpu", _interpret)

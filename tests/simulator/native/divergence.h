@@ -72,6 +72,8 @@ inline bool branch(Operands& op) {
         const bool diverged = wanted & warp.live & ~warp.active;
         if (diverged != op.has(kDIV)) lanes = 0;
     }
+    // Taken only unanimously: it skips code that does nothing for the lanes that want it.
+    if (op.has(kU) && lanes != warp.active) lanes = 0;
     if (lanes || warp.active != warp.live) jump(warp, lanes, targets(op));
     return lanes;
 }

@@ -29,7 +29,7 @@
     _(EX2) _(LG2) _(RCP) _(RSQ) _(SQRT) _(SIN) _(COS) _(TANH) _(RCP64H) _(RSQ64H) _(DIV) _(CONV) \
     _(COLLECTIVE) _(CLEAR) _(ARV) _(RED) _(IDX) _(BFLY) _(UP) _(DOWN) _(ANY) _(ALL) _(CONSTANT) \
     _(B1) _(B2) _(B3) _(2) _(4) _(32) _(64) _(128) _(1684) _(1688) _(8x8x4) _(16x8x4) \
-    _(16x8x8) _(16x8x16) _(16x2) _(U16x2) _(S16x2) _(RELU)
+    _(16x8x8) _(16x8x16) _(16x2) _(U16x2) _(S16x2) _(RELU) _(U)
 
 #define ENUMERATOR(name) k##name,
 enum Opcode {

@@ -1,0 +1,1 @@
+"""CUDA C++, generated from plans. The headers here are the library that it is written in."""

@@ -1,0 +1,1 @@
+../../csrc/shared/operations.h

@@ -36,7 +36,7 @@ $(VENV)/.installed: $(BUILD_FILES) $(filter csrc/%,$(CXX_SOURCES)) | $(VENV)/.to
 	touch $@
 
 demo: install
-	$(BIN)/python -m fastsde train BasicMotions --drop 0.5 --output demo.npz --plot demo.png
+	$(BIN)/python -m fastsde train BasicMotions --drop 0.5 --overwrite --output demo.npz --plot demo.png
 
 bench: install
 	$(BIN)/pytest bench/test_speed.py --benchmark-only
@@ -87,4 +87,4 @@ sanitize: install sanitize-build
 	$(call preload,asan) ASAN_OPTIONS=detect_leaks=0 \
 		$(PYTEST) --capture=sys tests -m engine --engine=build/sanitize
 
-include tests/cuda.mk tests/triton.mk tests/portability.mk tests/dist.mk
+include tests/cuda.mk tests/triton.mk tests/portability.mk tests/dist.mk tests/floors.mk

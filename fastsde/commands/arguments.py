@@ -11,8 +11,7 @@ from typing import Any
 SDES = ("lsde", "lnsde", "gsde", "naive")
 MODELS = ("ensemble", *SDES)
 _EXTRA = ("sktime", "sklearn", "pandas", "pyarrow", "tqdm", "matplotlib")
-_DATA = "an sktime data set's name, a .ts, .tsv or .arff file, or a table in CSV or Parquet"
-_DEFAULT_MODEL = "default: ensemble, or lnsde if a training option sets its network"
+_DATA = "an sktime data set's name, a .ts, .tsf, .tsv or .arff file, or a CSV or Parquet table"
 
 
 def _ranged(kind: type, least: float, limit: float, rule: str) -> Callable[[str], Any]:
@@ -77,15 +76,20 @@ READING: dict[str, dict[str, Any]] = {
         "help": "what parts the cells (default: the header's comma, semicolon, tab or bar)",
     },
     "decimal": {"choices": (".", ","), "metavar": "MARK", "help": "the decimal mark: . or ,"},
-    "date_format": {"metavar": "FORMAT", "help": "such as '%%d/%%m/%%Y %%H:%%M'"},
+    "date_format": {"metavar": "FORMAT", "help": "such as '%%d/%%m/%%Y %%H:%%M', or number"},
+    "durations": {"choices": ("h:m", "m:s"), "help": "what a duration such as 1:30 counts"},
     "na_values": {**_LIST, "metavar": "TEXT", "help": "further marks for a gap, such as -999"},
+    "real_values": {**_LIST, "type": float, "metavar": "NUMBER", "help": "a -999 that is no gap"},
     "skip_lines": {**_LIST, "type": _count, "metavar": "N", "help": "numbers of lines to skip"},
     "spellings": {"choices": ("keep", "merge"), "help": "for labels or ids such as Up and up"},
     "repeated_times": {"choices": ("mean", "first", "last"), "help": "for rows with one time"},
     "changing_labels": {"choices": ("first", "last"), "help": "for a series with several labels"},
 }
 # What a saved model remembers of those, for `predict`.
-LASTING = (*(name for name in READING if name.endswith("_column")), "categories", "na_values")
+LASTING = (
+    *(name for name in READING if name.endswith("_column")),
+    *("categories", "durations", "na_values", "real_values"),
+)
 
 
 def given(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any]:
@@ -104,7 +108,7 @@ def _add_train(commands: Any) -> None:
     train.add_argument(
         "--plot", type=Path, metavar="FILE", help="a picture of sample paths and learning curves"
     )
-    train.add_argument("--model", choices=MODELS, help=_DEFAULT_MODEL)
+    train.add_argument("--model", choices=MODELS, default="ensemble", help="default: ensemble")
     train.add_argument(
         "--drop", type=_share, default=0.0, metavar="SHARE", help="hide this share of the values"
     )
@@ -155,7 +159,9 @@ def _add_robustness(commands: Any) -> None:
         metavar="FILE",
         help="default: %(default)s",
     )
-    robustness.add_argument("--models", nargs="+", choices=MODELS, help=_DEFAULT_MODEL)
+    robustness.add_argument(
+        "--models", nargs="+", choices=MODELS, default=["ensemble"], help="default: ensemble"
+    )
     robustness.add_argument(
         "--rates",
         nargs="+",
@@ -185,6 +191,7 @@ def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
 
 def _add_output(command: argparse.ArgumentParser, text: str, default: Path | None = None) -> None:
     command.add_argument("-o", "--output", type=Path, default=default, metavar="FILE", help=text)
+    command.add_argument("--overwrite", action="store_true", help="replace files that exist")
 
 
 def _add_data_to_learn(command: argparse.ArgumentParser, test_fraction: float) -> None:

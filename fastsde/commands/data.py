@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from sklearn.model_selection import train_test_split
 
 from fastsde.commands.arguments import READING, given
 from fastsde.estimators import drop
-from fastsde.estimators.common.training import hold_out
 from fastsde.readers import read
 from fastsde.readers.channels import levels_of
-from fastsde.readers.labels import folded
 from fastsde.readers.numbers import is_number, number
 from fastsde.readers.options import Options
 from fastsde.readers.panel import Contents, channel_names
 from fastsde.readers.sources import is_file, read_contents
-from fastsde.readers.text import listed
+from fastsde.readers.wording import folded, listed
 
 
 class Examples(NamedTuple):
@@ -66,8 +65,6 @@ def read_unlabelled(arguments: argparse.Namespace) -> Contents:
     contents = read_contents(arguments.data, None, options)
     if contents.X.isna().all(axis=None):
         raise ValueError(f"{arguments.data}: every value is missing, so there is nothing to learn.")
-    if contents.cells is None:
-        return contents._replace(roles={"series": "series", "time": "time"})
     return contents
 
 
@@ -108,13 +105,17 @@ def split_off_test(
     if not share:
         return examples, None
     count = len(examples.y)
-    strata = np.zeros(count) if examples.is_regression else pd.factorize(examples.y)[0]
-    held = hold_out(strata, share, seed)
-    if not len(held):
+    strata = np.zeros(count, int) if examples.is_regression else pd.factorize(examples.y)[0]
+    # A class's only series is needed for training.
+    spare, size = np.flatnonzero(np.bincount(strata)[strata] > 1), round(share * count)
+    if not 0 < size < len(spare):
         raise ValueError(
             f"{count} series are too few to hold {share:.0%} out for testing. "
-            "Pass --test DATA, or a larger --test-fraction."
+            "Pass --test DATA, or another --test-fraction."
         )
+    has_room = len(set(strata[spare])) <= min(size, len(spare) - size)
+    options = {"test_size": size, "stratify": strata[spare] if has_room else None}
+    held = np.sort(train_test_split(spare, random_state=seed % 2**32, **options)[1])
     return examples.take(np.setdiff1d(np.arange(count), held)), examples.take(held)
 
 

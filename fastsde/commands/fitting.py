@@ -8,21 +8,9 @@ import numpy as np
 from fastsde.commands.arguments import PAPER, SDES, TRAINING, given
 from fastsde.commands.data import Examples
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor
+from fastsde.estimators.common.options import PaperOptionError
 from fastsde.readers.numbers import number
-from fastsde.readers.text import listed, shown
-
-
-def models(named: list[str] | None, arguments: argparse.Namespace) -> list[str]:
-    """An option of the paper's network asks for that network, even at its default value."""
-    options = list(given(arguments, PAPER))
-    if not named:
-        return ["lnsde" if options else "ensemble"]
-    if options and not set(named) & set(SDES):
-        raise ValueError(
-            f"--{options[0].replace('_', '-')} does not apply to the ensemble. Leave it out, or "
-            f"choose one of {', '.join(SDES)}."
-        )
-    return list(dict.fromkeys(named))
+from fastsde.readers.wording import listed, shown
 
 
 def fit(
@@ -32,12 +20,19 @@ def fit(
     options = given(arguments, TRAINING)
     if "class_weight" in options:
         options["class_weight"] = _class_weight(options["class_weight"], examples)
-    if model == "ensemble":
-        options = {name: value for name, value in options.items() if name not in PAPER}
-    else:
+    if model in SDES:
         options |= {"model": model, "architecture": "paper"}
+    elif set(getattr(arguments, "models", ())) & set(SDES):  # the others that are compared
+        options = {name: value for name, value in options.items() if name not in PAPER}
     estimator = kind(random_state=seed, device=arguments.device, verbose=verbose, **options)
-    return converged(estimator.fit(*examples))
+    try:
+        return converged(estimator.fit(*examples))
+    except PaperOptionError as error:
+        raise ValueError(
+            f"--{error.option.replace('_', '-')} is an option of the paper's network, which the "
+            f"ensemble would ignore. Leave it out, or pass --model{'s' * ('models' in arguments)} "
+            f"with one of {', '.join(SDES)}."
+        ) from None
 
 
 def converged(estimator: Any) -> Any:

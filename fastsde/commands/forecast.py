@@ -9,17 +9,23 @@ import pandas as pd
 
 from fastsde.commands import data, fitting
 from fastsde.commands.arguments import WINDOWED, given
-from fastsde.commands.outputs import check_places, natural, printable, rounded, write_table
+from fastsde.commands.outputs import (
+    check_places,
+    natural,
+    printable,
+    rounded,
+    still_free,
+    write_table,
+)
 from fastsde.estimators import NeuralSDEForecaster
 from fastsde.estimators.common.readings import typical_gap
 from fastsde.readers.channels import levels_of
 from fastsde.readers.panel import Contents, find
-from fastsde.readers.text import listed
-from fastsde.readers.times import have_offsets
+from fastsde.readers.wording import listed
 
 
 def run(arguments: argparse.Namespace) -> None:
-    check_places([arguments.data], arguments.output, arguments.plot)
+    check_places(arguments, arguments.data)
     if not (arguments.steps or arguments.exogenous):
         raise ValueError("Say how far to forecast, as in --steps 12.")
     contents = data.read_unlabelled(arguments)
@@ -47,7 +53,10 @@ def run(arguments: argparse.Namespace) -> None:
         rounded(bounds.xs(side, axis=1, level=2).droplevel(1, axis=1), y)
         for side in ("lower", "upper")
     )
-    write_table(_table(contents, mean, lower, upper), arguments.output)
+    write_table(
+        _table(contents, mean, lower, upper),
+        arguments.output and still_free(arguments.output, arguments),
+    )
 
     count = len(y.index.unique(0))
     ahead = f"{steps} step{'s' * (steps > 1)} ahead"
@@ -56,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
         from fastsde.commands.series_plots import draw_forecast
 
         title = f"{printable(Path(arguments.data).name)}: {arguments.coverage:.0%} intervals"
-        draw_forecast(y, mean, lower, upper, title, arguments.plot)
+        draw_forecast(y, mean, lower, upper, title, still_free(arguments.plot, arguments))
 
 
 def _split(
@@ -96,9 +105,7 @@ def _table(
     contents: Contents, mean: pd.DataFrame, lower: pd.DataFrame, upper: pd.DataFrame
 ) -> pd.DataFrame:
     ids, times = (mean.index.get_level_values(level) for level in (0, 1))
-    if contents.cells is not None and times.dtype.kind == "M":
-        first = pd.Series([str(contents.cells[contents.roles["time"]].iloc[0])])
-        times = times.tz_localize("UTC") if have_offsets(first).any() else times
+    times = times.tz_localize("UTC") if contents.is_utc and times.dtype.kind == "M" else times
     places = {"series": ids, "time": times}
     columns = [(contents.roles[role], places[role]) for role in places if role in contents.roles]
     for name in mean:

@@ -9,15 +9,15 @@ import pandas as pd
 
 from fastsde.commands import data, fitting
 from fastsde.commands.arguments import WINDOWED, given
-from fastsde.commands.outputs import check_places, printable, rounded, write_table
+from fastsde.commands.outputs import check_places, printable, rounded, still_free, write_table
 from fastsde.estimators import NeuralSDEImputer
 from fastsde.readers.channels import levels_of
 from fastsde.readers.panel import Contents
-from fastsde.readers.text import listed
+from fastsde.readers.wording import listed
 
 
 def run(arguments: argparse.Namespace) -> None:
-    check_places([arguments.data], arguments.output, arguments.plot)
+    check_places(arguments, arguments.data)
     contents = data.read_unlabelled(arguments)
     X = contents.X
     if empty := [name for name in X if X[name].isna().all()]:
@@ -26,7 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
     # Categories help to fill the others, and are written as they came.
     levels = [name for each in getattr(arguments, "categories", ()) for name in levels_of(each, X)]
     X, filled = X.drop(columns=levels), filled.drop(columns=levels)
-    write_table(_table(contents, filled), arguments.output)
+    write_table(
+        _table(contents, filled), arguments.output and still_free(arguments.output, arguments)
+    )
 
     count = int((X.isna() & filled.notna()).to_numpy().sum())
     summary = f"{count:,} of {X.size:,} values"
@@ -35,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         from fastsde.commands.series_plots import draw_imputation
 
         title = f"{printable(Path(arguments.data).name)}: {summary} filled"
-        draw_imputation(X, filled, title, arguments.plot)
+        draw_imputation(X, filled, title, still_free(arguments.plot, arguments))
 
 
 def _filled(X: pd.DataFrame, arguments: argparse.Namespace) -> pd.DataFrame:

@@ -1,10 +1,12 @@
 """Where results go: places checked before the work starts, and tables whose text stays text."""
 
+import argparse
 import contextlib
 import csv
 import os
 import re
-from collections.abc import Iterable
+import uuid
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +26,8 @@ class _TrialOver(Exception):
     pass
 
 
-def check_places(
-    inputs: Iterable[str | Path | None], output: Path | None, plot: Path | None = None
-) -> None:
+def check_places(arguments: argparse.Namespace, *inputs: str | Path | None) -> None:
+    output, plot = arguments.output, getattr(arguments, "plot", None)
     if plot and plot.suffix.casefold() not in PICTURES:
         raise ValueError(f"Cannot draw {plot}: its name must end in one of {', '.join(PICTURES)}.")
     if plot and output and os.path.realpath(plot) == os.path.realpath(output):
@@ -46,6 +47,24 @@ def check_places(
             if error.strerror:
                 raise OSError(f"Cannot write {path}: {error.strerror}.") from error
             raise
+        if _is_taken(path, arguments):
+            raise FileExistsError(
+                f"Cannot write {path}: it exists. Pass --overwrite to replace it, or another name "
+                f"as {'--output' if path == output else '--plot'}."
+            )
+
+
+def still_free(path: Path, arguments: argparse.Namespace) -> Path:
+    """`path`, or a name beside it if another command has taken it since it was checked."""
+    if not _is_taken(path, arguments):
+        return path
+    other = path.with_name(f"{uuid.uuid4().hex[:6]}-{path.name}")
+    warnings.warn(f"{path} has been written meanwhile, so this goes to {other}.", stacklevel=1)
+    return other
+
+
+def _is_taken(path: Path, arguments: argparse.Namespace) -> bool:
+    return not arguments.overwrite and path.exists() and path.stat().st_size > 0
 
 
 def as_text(value: object) -> object:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fastsde.commands import data, scores
 from fastsde.commands.arguments import READING, given
-from fastsde.commands.outputs import check_places, natural, write_table
+from fastsde.commands.outputs import check_places, natural, still_free, write_table
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor, load
 
 
@@ -18,14 +18,14 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.model} holds a {type(estimator).__name__}, and this command takes a "
             "classifier or a regressor. Use it from Python: fastsde.estimators.load."
         )
-    check_places([arguments.model, arguments.data], arguments.output)
+    check_places(arguments, arguments.model, arguments.data)
     is_regression = isinstance(estimator, NeuralSDERegressor)
     if arguments.coverage and not is_regression:
         raise ValueError(f"--coverage is for a regressor, but {arguments.model} is a classifier.")
     remembered, options = estimator.metadata_.get("reading", {}), given(arguments, READING)
-    markers = [*remembered.get("na_values", ()), *options.get("na_values", ())]
-    options = remembered | options
-    options |= {"na_values": markers, "regression": is_regression, "require_labels": False}
+    for name in {"na_values", "real_values"} & remembered.keys() & options.keys():
+        options[name] = [*remembered[name], *options[name]]
+    options = remembered | options | {"regression": is_regression, "require_labels": False}
     examples = data.read_like(arguments.data, arguments.split, estimator._encoder.channels, options)
 
     table = pd.DataFrame({"series": examples.ids})
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         names = [f"p({name})" for name in estimator.classes_]
         table = table.join(pd.DataFrame(chances.round(6), columns=names))
     order = sorted(table.index, key=lambda row: natural(str(examples.ids[row])))
-    write_table(table.loc[order], arguments.output)
+    write_table(table.loc[order], arguments.output and still_free(arguments.output, arguments))
 
     if examples.y is not None and examples.is_regression == is_regression:
         value = scores.score(estimator, examples, table["prediction"].to_numpy())

@@ -8,14 +8,14 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from fastsde.commands import data, fitting, scores
-from fastsde.commands.outputs import check_places, printable, write_table
+from fastsde.commands.outputs import check_places, printable, still_free, write_table
 from fastsde.commands.plots import draw_robustness
 
 
 def run(arguments: argparse.Namespace) -> None:
-    check_places([arguments.data, arguments.test], arguments.output, arguments.plot)
+    check_places(arguments, arguments.data, arguments.test)
     examples, own_test = data.read_to_learn(arguments)
-    models, rates = fitting.models(arguments.models, arguments), sorted(set(arguments.rates))
+    models, rates = list(dict.fromkeys(arguments.models)), sorted(set(arguments.rates))
     seeds = range(arguments.seed, arguments.seed + arguments.repeats)
     metric, rows = scores.metric(examples), []
     total = len(seeds) * len(rates) * len(models)
@@ -42,6 +42,6 @@ def run(arguments: argparse.Namespace) -> None:
     table = cells.unstack("model")[models].rename(index=lambda rate: f"{100 * rate:g}%")
     print(title, table.reset_index().to_string(index=False), sep="\n")
     if arguments.output:
-        write_table(runs, arguments.output)
-    draw_robustness(summary, metric, title, arguments.plot)
-    print(f"Saved the plot as {printable(arguments.plot)}.")
+        write_table(runs, still_free(arguments.output, arguments))
+    draw_robustness(summary, metric, title, path := still_free(arguments.plot, arguments))
+    print(f"Saved the plot as {printable(path)}.")

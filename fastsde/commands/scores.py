@@ -10,7 +10,7 @@ from sklearn import metrics
 from fastsde.commands.data import Examples
 from fastsde.commands.outputs import short
 from fastsde.readers.labels import label_key
-from fastsde.readers.text import listed
+from fastsde.readers.wording import listed
 
 _COVERAGE = 0.9
 

@@ -6,14 +6,13 @@ from pathlib import Path
 
 from fastsde.commands import data, fitting, scores
 from fastsde.commands.arguments import LASTING, given
-from fastsde.commands.outputs import check_places, printable
+from fastsde.commands.outputs import check_places, printable, still_free
 from fastsde.estimators import save
 
 
 def run(arguments: argparse.Namespace) -> None:
-    check_places([arguments.data, arguments.test], arguments.output, arguments.plot)
-    seed, rate = arguments.seed, arguments.drop
-    (kind,) = fitting.models(arguments.model and [arguments.model], arguments)
+    check_places(arguments, arguments.data, arguments.test)
+    seed, rate, kind = arguments.seed, arguments.drop, arguments.model
     model = "the ensemble" if kind == "ensemble" else kind.upper()
     training, test = data.read_to_learn(arguments)
     if test is None:
@@ -28,8 +27,9 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Trained {model}{f' for {epochs} epochs' * (kind != 'ensemble')} in {seconds:.1f} s.")
     if estimator.static_channels_:
         print(f"Static, with one value for each series: {_names(estimator.static_channels_)}.")
-    save(estimator, arguments.output, metadata={"reading": given(arguments, LASTING)})
-    print(f"Saved the model as {printable(arguments.output)}.")
+    path = still_free(arguments.output, arguments)
+    save(estimator, path, metadata={"reading": given(arguments, LASTING)})
+    print(f"Saved the model as {printable(path)}.")
 
     title = f"{name}: {model}" + (f", {rate:.0%} of the values dropped" if rate else "")
     if test is None:
@@ -44,8 +44,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         from fastsde.commands.plots import draw_training
 
-        draw_training(estimator, test or training, title, arguments.plot)
-        print(f"Saved sample paths and learning curves as {printable(arguments.plot)}.")
+        draw_training(
+            estimator, test or training, title, path := still_free(arguments.plot, arguments)
+        )
+        print(f"Saved sample paths and learning curves as {printable(path)}.")
 
 
 def _describe(examples: data.Examples) -> str:

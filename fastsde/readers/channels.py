@@ -1,63 +1,75 @@
 """A long table's channels: its columns, their categories, and the variables in its rows."""
 
-import dataclasses
+import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
-from fastsde.readers import columns, panel
-from fastsde.readers.labels import folded, label_key, one_spelling, without_gaps
+from fastsde.readers import panel
+from fastsde.readers.cells import check_size, is_blank
+from fastsde.readers.labels import to_categories
+from fastsde.readers.numbers import whole_numbers
 from fastsde.readers.options import Options
-from fastsde.readers.quantities import to_quantities
-from fastsde.readers.text import as_text, check_size, is_blank, listed, shown
+from fastsde.readers.wording import folded, is_among, listed, shown
 
 MAX_LEVELS = 100
+# What pandas, R, readr, Arrow and Spark call row numbers that they wrote or read back.
+_ROW_NUMBERS = re.compile(
+    r"(?i:unnamed: ?\d+(\.\d+)?|index|level_0|row[ _.]?(names?|number|no|id)?)"
+    r"|\.\.\.\d+|X\.\d+|__index_level_\d+__|_c0|#"
+)
 
 
 def channels_to_read(
-    table: pd.DataFrame,
-    others: list[str],
-    indicators: dict[str, np.ndarray],
-    variables: pd.Series | None,
-    options: Options,
+    table: pd.DataFrame, others: list[str], variables: list[str], made: list[str], options: Options
 ) -> list[str]:
-    """The names of the channels to read, in order."""
-    sources = [panel.find(name, others) for name in options.categories if _is_among(name, others)]
-    made = list(indicators)
-    if variables is not None:
-        # In the order of their first rows, as the columns of the table that was melted.
-        made = [*variables.dropna().unique(), *made]
-    if twins := set(made) & set(others):
+    """In order, from the `others` columns, the `variables`, and the levels `made` of categories."""
+    if twins := {*variables, *made} & set(others):
         raise ValueError(f"{listed(twins)} names both a column and a variable. Rename one of them.")
-    # Where the channels are listed, a column to ignore need not be there.
-    names = [*others, *made]
-    ignore = [name for name in options.ignore if not options.channels or _is_among(name, names)]
-    ignored = {panel.find(name, names) for name in ignore}
-    plain = [name for name in others if name not in ignored and name not in sources]
-    kept = columns.without_row_numbers(table, plain + made, options)
-    wanted = []
-    for name in options.channels:
-        if _is_among(name, sources):
-            wanted += levels_of(name, indicators)
-        else:
-            wanted.append(name)
-    absent = [name for name in wanted if not _is_among(name, names)]
-    if variables is not None and 0 < len(absent) < len(wanted):
+    names = [n for n in others if not is_among(n, options.categories)] + variables + made
+    if not options.channels:
+        ignored = {panel.find(name, others + variables + made) for name in options.ignore}
+        names = [name for name in names if name not in ignored]
+        numbering = [name for name in names if name in table and _numbers_rows(table, name)]
+        # Row numbers give a sorted label away.
+        for name in numbering if numbering != names else ():
+            names.remove(name)
+            warnings.warn(
+                f"The column {shown(name)} only numbers the rows, and is left out. "
+                "To read it, list it with the others in --channels.",
+                stacklevel=1,
+            )
+        return panel.chosen(names, (), ())
+    wanted = [each for name in options.channels for each in levels_of(name, made) or [name]]
+    absent = [name for name in wanted if not is_among(name, names)]
+    if variables and 0 < len(absent) < len(wanted):
         warnings.warn(f"No row has a reading of {listed(absent)}.", stacklevel=1)
-        kept += absent
-    kept += [name for name in ignored if name not in kept]
-    return panel.chosen(kept, dataclasses.replace(options, channels=wanted, ignore=ignore))
+        names += absent
+    return panel.chosen(names, wanted, [name for name in options.ignore if is_among(name, names)])
+
+
+def _numbers_rows(table: pd.DataFrame, name: str) -> bool:
+    cells = table[name]
+    # R calls the unnamed first column X or V1, which elsewhere are fine names for a channel.
+    if _ROW_NUMBERS.fullmatch(name) or (name in ("X", "V1") and name == table.columns[0]):
+        return is_count(cells)
+    # Under any other name, only a full count of many rows is beyond doubt.
+    values = whole_numbers(cells) if len(cells) >= 20 and is_count(cells.iloc[:100]) else None
+    return values is not None and values.min() in (0, 1) and (np.diff(np.sort(values)) == 1).all()
+
+
+def is_count(cells: pd.Series) -> bool:
+    """Whole numbers that never repeat, or that rise by one and now and then start again."""
+    if (values := whole_numbers(cells)) is None or values.min() < 0 or cells.dtype.kind == "f":
+        return False
+    return bool(2 * (np.diff(values) == 1).sum() >= len(values) or pd.Index(values).is_unique)
 
 
 def levels_of(column: str, channels: Iterable[str]) -> list[str]:
     """The channels that a column of categories became."""
     return [name for name in channels if folded(name).startswith(f"{folded(column)}=")]
-
-
-def _is_among(name: str, names: Sequence[str]) -> bool:
-    return name in names or folded(name) in map(folded, names)
 
 
 def indicator_channels(
@@ -66,8 +78,8 @@ def indicator_channels(
     """A channel of 0 and 1, such as `sex=F`, for each level of each column of categories."""
     indicators: dict[str, np.ndarray] = {}
     for given in options.categories:
-        cells = as_text(table[panel.find(given, others)])
-        levels = one_spelling(without_gaps(cells, options), "categories", label_key, options).cat
+        cells = table[panel.find(given, others)]
+        levels = to_categories(cells, "categories", options).cat
         if len(levels.categories) > MAX_LEVELS:
             raise ValueError(
                 f"the column {shown(cells.name)} has {len(levels.categories):,} different values, "
@@ -77,9 +89,9 @@ def indicator_channels(
         codes = {f"{cells.name}={level}": code for code, level in enumerate(levels.categories)}
         # A model's levels need not all occur in new data, which in turn may have others.
         known = levels_of(given, options.channels)
-        if known and (new := [name for name in codes if not _is_among(name, known)]):
+        if known and (new := [name for name in codes if not is_among(name, known)]):
             warnings.warn(f"{listed(new)} is none of {listed(known)}.", stacklevel=1)
-        codes |= {name: -2 for name in known if not _is_among(name, list(codes))}
+        codes |= {name: -2 for name in known if not is_among(name, codes)}
         for name, code in codes.items():
             indicators[name] = np.where(levels.codes < 0, np.nan, levels.codes == code)
     return indicators
@@ -87,46 +99,10 @@ def indicator_channels(
 
 def row_variables(names: pd.Series, values: pd.Series, options: Options) -> pd.Series:
     """What each row is a reading of. One with neither a name nor a value only marks a time."""
-    names = as_text(names)
     if (nameless := is_blank(names) & ~is_blank(values)).any():
         line = names.index[nameless.argmax()]
         raise ValueError(
             f"line {line} does not say what its value is of. Fill {shown(names.name)} in, or pass "
             f"--skip-lines {line}."
         )
-    names = names.astype("category")
-    names = names.cat.remove_categories(list({""} & set(names.cat.categories)))
-    return one_spelling(names, "variables", label_key, options)
-
-
-def pivot(
-    values: dict[str, np.ndarray],
-    variables: pd.Series,
-    cells: pd.Series,
-    index: pd.MultiIndex,
-    decimal: str,
-    options: Options,
-) -> pd.DataFrame:
-    """A column for each variable, beside the `values` of the table's own columns."""
-    _, firsts, rows = np.unique(panel.row_keys(index), return_index=True, return_inverse=True)
-    groups = pd.Series(np.arange(len(cells))).groupby(variables.array, observed=True).indices
-    check_size(len(firsts), len(groups) + len(values))
-    readings = {name: (np.arange(len(cells)), column) for name, column in values.items()}
-    for name, places in groups.items():
-        what = f"variable {shown(name)}"
-        readings[name] = places, to_quantities(cells.iloc[places], decimal, options, what)
-    wide = {}
-    for name, (places, numbers) in readings.items():
-        places, numbers = places[~np.isnan(numbers)], numbers[~np.isnan(numbers)]
-        wide[name] = column = np.full(len(firsts), np.nan)
-        column[rows[places]] = numbers
-        # The same reading twice is no conflict: a column such as an age repeats on every row.
-        if (column[rows[places]] != numbers).any():
-            part = pd.DataFrame({name: numbers}, index[places])
-            if options.repeated_times is None:
-                differs = ~pd.MultiIndex.from_arrays([rows[places], numbers]).duplicated()
-                part, places = part[differs], places[differs]
-            hint = f" Both are readings of {shown(name)}."
-            part = panel.one_row_per_time(part, cells.index[places], options, hint)
-            column[np.unique(rows[places])] = part[name]
-    return pd.DataFrame(wide, index[firsts], copy=False)
+    return to_categories(names, "variables", options, is_absent="".__eq__)

@@ -1,24 +1,25 @@
-"""A long table's header, and what each of its columns is for."""
+"""A table's header, and what each of its columns is for."""
 
-import csv
+import io
 import itertools
 import re
 import warnings
 
-import numpy as np
 import pandas as pd
 
-from fastsde.readers.labels import folded
-from fastsde.readers.numbers import is_number, plain_numbers
+from fastsde.readers import panel
+from fastsde.readers.cells import TEXT, as_text, is_blank
+from fastsde.readers.channels import is_count
+from fastsde.readers.dates import is_date
+from fastsde.readers.numbers import is_number
 from fastsde.readers.options import Options
 from fastsde.readers.quantities import is_text
-from fastsde.readers.text import TEXT, each_line, is_blank, listed, shown
-from fastsde.readers.times import is_date
+from fastsde.readers.wording import folded, is_among, listed, shown
 
 _SUBJECTS = ("series", "instance", "case", "subject", "patient", "record")
 # Matched whatever their case, spaces and underscores. "y" is too often a channel to be a label.
 ROLES = {
-    "series": ("id", *_SUBJECTS, *(f"{name}id" for name in _SUBJECTS)),
+    "series": ("id", "uniqueid", *_SUBJECTS, *(f"{name}id" for name in _SUBJECTS)),
     "time": ("time", "t", "date", "datetime", "timestamp", "step"),
     "label": ("label", "class", "target"),
     "variable": (
@@ -29,26 +30,21 @@ ROLES = {
 }
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 50
-# What pandas, R, readr, Arrow and Spark call row numbers that they wrote or read back.
-_ROW_NUMBERS = re.compile(
-    r"(?i:unnamed: ?\d+(\.\d+)?|index|level_0|row[ _.]?(names?|number|no|id)?)"
-    r"|\.\.\.\d+|X\.\d+|__index_level_\d+__|_c0|#"
-)
+_CALENDAR = {"year": "", "month": "-", "day": "-", "hour": " ", "minute": ":"}
 
 
 def find_header(text: bytes, options: Options) -> tuple[int, str]:
     """The line that names the series and time columns, or else the first of the widest lines."""
     scores = {}
-    for start, line in enumerate(itertools.islice(each_line(text), MAX_TITLE_LINES)):
+    for start, line in enumerate(itertools.islice(io.BytesIO(text), MAX_TITLE_LINES)):
+        line = re.sub(rb'".*?"', lambda cell: re.sub(rb"[,;|]", b" ", cell[0]), line[:2000])
         for separator in options.separator or SEPARATORS:
-            cells = csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True)
-            names = [name.strip() for name in next(cells)]
-            found = sum(bool(_candidates(role, names, options)) for role in ("series", "time"))
+            names = [name.strip(' "\t\n') for name in line.decode(errors="ignore").split(separator)]
+            found = sum(bool(candidates(role, names, options)) for role in ("series", "time"))
             if found == 2:
                 return start, separator
-            is_words = not any(map(is_number, names))
-            is_wide = len(names) >= _least_columns(options)
-            scores[start, separator] = (is_wide, found, is_words * sum(map(bool, names)))
+            is_wide = len(names) >= 3 - options.unlabelled
+            scores[start, separator] = (is_wide, found, min(sum(map(bool, names[1:])), 50))
     return max(scores, key=scores.__getitem__)
 
 
@@ -59,35 +55,29 @@ def named_columns(table: pd.DataFrame, widths: pd.Series, options: Options) -> p
     names, rows, room = table.iloc[0].astype(object), table.iloc[1:], widths.iloc[0]
     # R's write.table leaves the cell above the row numbers out.
     is_shifted = table.shape[1] == room + 1 and (widths.iloc[1:] == room + 1).all()
-    if is_shifted and not is_blank(rows[room]).all() and rows[0].is_unique and _counts(rows[0]):
+    if is_shifted and not is_blank(rows[room]).all() and rows[0].is_unique and is_count(rows[0]):
         names, room = names.shift(fill_value=""), room + 1
-    # pandas gives an index of dates no name.
-    if not names[0] and not _candidates("time", list(names), options) and is_date(rows.iat[0, 0]):
+    # pandas gives an index no name.
+    if not names[0] and not candidates("time", list(names), options) and _has_dates(rows[0]):
         names[0] = "time"
+    elif not (names[0] or candidates("series", list(names), options)) and is_text(rows[0], options):
+        names[0] = "series"
     names = names[names != ""]
-    least = _least_columns(options)
-    if len(names) < least or sum(not is_number(name) for name in names) < 2:
-        raise ValueError(
-            f"line {table.index[0]} has {listed(names, 4)}, not the names of "
-            f"{'a series id, ' * (least > 2)}a time and a channel. Add them, or pass --separator "
-            "if it is none of , ; | and tab. "
-            "(A UCR .tsv file has no names: pass --skip-lines for what stands above its rows.)"
-        )
-    width = names.index[-1] + 1
-    misfits = widths.iloc[1:] < width
+    if len(names) < 2:
+        raise no_header(table.index[0], list(names))
+    misfits = widths.iloc[1:] <= names.index[-1]
     for _, cells in rows.iloc[:, room:].items():
         misfits |= ~is_blank(cells)
     if misfits.any():
         line = misfits.idxmax()
         raise ValueError(
-            f"line {line} has {widths[line]} cells, but the header has {width}. Correct it "
-            f"(a cell that holds the separator needs quotes), or pass --skip-lines {line}."
+            f"line {line} has {widths[line]} cells, but the header has {names.index[-1] + 1}. "
+            f"Correct it (put quotes around a separator in a cell), or pass --skip-lines {line}."
         )
-    check_names(names)
     for column, cells in rows.drop(columns=names.index).items():
         if options.channels or is_blank(cells).all():
             continue
-        if column >= names.index[0] or not _counts(cells):
+        if column >= names.index[0] or not is_count(cells):
             raise ValueError(
                 f"column {column + 1} has values but no name. Name it, or list those to read "
                 "with --channels."
@@ -96,35 +86,57 @@ def named_columns(table: pd.DataFrame, widths: pd.Series, options: Options) -> p
     return rows[names.index].set_axis(list(names), axis=1)
 
 
-def check_names(names: pd.Series) -> None:
-    if names.duplicated().any():
-        twin = names[names.duplicated()].iloc[0]
-        raise ValueError(f"two columns are named {shown(twin)}. Rename one of them.")
+def no_header(line: int, names: list[str]) -> ValueError:
+    return ValueError(
+        f"line {line} has {listed(names, 4)}, not the names of its columns. Add them, or pass "
+        "--separator if it is none of , ; | and tab. (The UCR archive's rows, a label and then "
+        "the values, need no names in a .tsv file: pass --skip-lines for what stands above them.)"
+    )
 
 
-def find_roles(table: pd.DataFrame, options: Options) -> dict[str, str]:
-    """The column that has each role, of those that this table fills."""
+def with_joined_times(table: pd.DataFrame, options: Options) -> pd.DataFrame:
+    """A date and a time of day, or a year, a month and so on, become one column."""
+    names = [] if options.time_column else unclaimed(list(table), options)
+    found = candidates("time", names, options)
+    marks = {"date": "", "time": " "} if found else _CALENDAR
+    parts = list(itertools.takewhile(lambda part: is_among(part, names), marks))
+    parts = [panel.find(part, names) for part in parts]
+    if len(parts) < 2 or (not found and any(_has_dates(table[name]) for name in names)):
+        return table
+    if found and not (_has_dates(table[parts[0]]) and ":" in str(table[parts[1]].iloc[0])[:3]):
+        return table
+    times = as_text(table[parts[0]])
+    for part, mark in zip(parts[1:], list(marks.values())[1:], strict=False):
+        times = times + mark + as_text(table[part])
+    return table.drop(columns=parts).assign(time=times + ":00" * (len(parts) == 4))
+
+
+def find_roles(table: pd.DataFrame, options: Options) -> dict[str, list[str]]:
+    """The columns that could have each role."""
     names = list(table.columns)
-    found = {role: _candidates(role, names, options) for role in ROLES}
-    needed = {role for role in ROLES if getattr(options, f"{role}_column") and role != "label"}
-    needed |= {"time"} if options.unlabelled else {"series", "time"}
-    needed |= {"label"} if options.require_labels else set()
+    found = {role: candidates(role, names, options) for role in ROLES}
     if not found["time"] and not options.time_column:
-        firsts = table.iloc[0].items()
-        found["time"] = [name for name, cell in firsts if isinstance(cell, str) and is_date(cell)]
+        found["time"] = [name for name in unclaimed(names, options)[:50] if _has_dates(table[name])]
     if options.unlabelled and not options.label_column:
         # What is to be forecast is often called the target.
         found["label"] = [name for name in found["label"] if folded(name) != "target"]
     if not options.variable_column:
         # Where every listed channel is a column, what the other columns hold does not matter.
-        is_wide = options.channels and {*map(folded, options.channels)} <= {*map(folded, names)}
+        are_columns = options.channels and all(is_among(name, names) for name in options.channels)
         texts = (name for name in found["variable"] if is_text(table[name], options))
-        found["variable"] = [] if is_wide else list(texts)
+        found["variable"] = [] if are_columns else list(texts)
+    return found
+
+
+def settle_roles(found: dict[str, list[str]], names: list[str], options: Options) -> dict[str, str]:
+    """The column that has each role, of those that a long table fills."""
+    needed = {role for role in ROLES if getattr(options, f"{role}_column") and role != "label"}
+    needed |= {"time"} if options.unlabelled else {"series", "time"}
+    needed |= {"label"} if options.require_labels else set()
     if needed & {"variable", "value"} or (found["variable"] and found["value"]):
         needed |= {"variable", "value"}
     else:
-        found["variable"] = found["value"] = []
-
+        found = found | {"variable": [], "value": []}
     for role, columns in found.items():
         if len(columns) > 1:
             raise ValueError(
@@ -132,9 +144,10 @@ def find_roles(table: pd.DataFrame, options: Options) -> dict[str, str]:
             )
         if role in needed and not columns:
             given = getattr(options, f"{role}_column")
+            wide = " If it has a column for each time, name those by date, or t1, t2 and so on."
             raise ValueError(
                 f"it has no {role} column{f' {shown(given)}' if given else ''} among "
-                f"{listed(names, 20)}. Pass --{role}-column NAME."
+                f"{listed(names, 20)}. Pass --{role}-column NAME.{wide * (not found['time'])}"
             )
     roles = {role: columns[0] for role, columns in found.items() if columns}
     if len(set(roles.values())) < len(roles):
@@ -142,59 +155,21 @@ def find_roles(table: pd.DataFrame, options: Options) -> dict[str, str]:
     return roles
 
 
-def without_row_numbers(table: pd.DataFrame, names: list[str], options: Options) -> list[str]:
-    """Row numbers give a sorted label away. Listed in `--channels`, they are read all the same."""
-    if options.channels:
-        return names
-    numbering = [name for name in names if name in table and _numbers_rows(table, name)]
-    if numbering == names:
-        return names
-    for name in numbering:
-        warnings.warn(
-            f"The column {shown(name)} only numbers the rows, and is left out. "
-            "To read it, list it with the others in --channels.",
-            stacklevel=1,
-        )
-    return [name for name in names if name not in numbering]
-
-
-def _numbers_rows(table: pd.DataFrame, name: str) -> bool:
-    cells = table[name]
-    # R calls the unnamed first column X or V1, which elsewhere are fine names for a channel.
-    if _ROW_NUMBERS.fullmatch(name) or (name in ("X", "V1") and name == table.columns[0]):
-        return _counts(cells)
-    # Under any other name, only a full count of many rows is beyond doubt.
-    if len(cells) < 20 or not _counts(head := cells.iloc[:1000]):
-        return False
-    if head.astype(float).max() > len(cells) or not _counts(cells):
-        return False
-    values = np.sort(cells.astype(float))
-    return bool(values[0] <= 1 and (np.diff(values) == 1).all())
-
-
-def _counts(cells: pd.Series) -> bool:
-    """Whole numbers that never repeat, or that rise by one and now and then start again."""
-    if cells.dtype != TEXT or not cells.str.isdigit().all():
-        return False
-    if (values := plain_numbers(cells, ".", Options())) is None:
-        return False
-    steps = np.diff(values)
-    return bool(2 * (steps == 1).sum() > len(steps) or pd.Index(values).is_unique)
-
-
-def _candidates(role: str, names: list[str], options: Options) -> list[str]:
+def candidates(role: str, names: list[str], options: Options) -> list[str]:
     if (given := getattr(options, f"{role}_column")) is not None:
-        matches = [name for name in names if folded(name) == folded(given)]
-        return [given] if given in matches else matches
-    taken = [getattr(options, f"{other}_column") for other in ROLES]
-    taken += [*options.channels, *options.ignore, *options.categories]
-    taken_names = {folded(name) for name in taken if name}
-    return [
-        name
-        for name in names
-        if re.sub(r"[ _.-]", "", folded(name)) in ROLES[role] and folded(name) not in taken_names
-    ]
+        return [given] if given in names else [name for name in names if is_among(name, [given])]
+    return [n for n in unclaimed(names, options) if re.sub(r"[ _.-]", "", folded(n)) in ROLES[role]]
 
 
-def _least_columns(options: Options) -> int:
-    return 2 if options.unlabelled else 3
+def unclaimed(names: list[str], options: Options) -> list[str]:
+    """Those that no option names."""
+    taken = [getattr(options, f"{role}_column") for role in ROLES]
+    taken = [*filter(None, taken), *options.channels, *options.ignore, *options.categories]
+    return [name for name in names if not is_among(name, taken)]
+
+
+def _has_dates(cells: pd.Series) -> bool:
+    first = cells.iloc[0]
+    return (
+        not is_number(first) and is_date(first) if cells.dtype == TEXT else cells.dtype.kind == "M"
+    )

@@ -1,20 +1,15 @@
 """Labels and series ids. They stay text, and near twins are neither merged nor split silently."""
 
-import itertools
-import unicodedata
 from collections.abc import Callable, Collection
 
 import numpy as np
 import pandas as pd
 
+from fastsde.readers.cells import as_text, distinct
 from fastsde.readers.numbers import GAPS, is_gap, number
 from fastsde.readers.options import Options
 from fastsde.readers.quantities import to_quantities
-from fastsde.readers.text import factorize, listed, shown
-
-
-def folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+from fastsde.readers.wording import folded, listed, shown
 
 
 def label_key(text: str) -> str:
@@ -23,62 +18,55 @@ def label_key(text: str) -> str:
     return folded(text).rstrip(".") if value is None or abs(value) > 2**53 else repr(value)
 
 
-def one_spelling(
-    texts: pd.Series, what: str, key: Callable[[str], str], options: Options
+def to_categories(
+    cells: pd.Series,
+    what: str,
+    options: Options,
+    key: Callable[[str], str] = label_key,
+    is_absent: Callable[[str], bool] | None = None,
 ) -> pd.Series:
-    """As categories, in sorted order. Merged twins take their most common spelling.
-
-    `texts` has line numbers for its index.
-    """
-    if isinstance(texts.dtype, pd.CategoricalDtype):
-        codes, found = texts.cat.codes.to_numpy(np.intp), texts.cat.categories
-    else:
-        codes, found = factorize(texts)
-    spellings = usual = found.to_numpy(object)
-    if options.spellings != "keep" and len(set(map(key, spellings))) < len(spellings):
-        counts = np.bincount(codes + 1, minlength=len(found) + 1)[1:]
-        twins: dict[str, str] = {}
-        usual = spellings.copy()
-        for _, text, code in sorted(zip((-counts).tolist(), spellings, itertools.count())):
-            usual[code] = twin = twins.setdefault(key(text), text)
-            if twin != text and options.spellings is None:
-                raise ValueError(
-                    f"the {what} {shown(twin)} (line {(texts == twin).idxmax()}) and {shown(text)} "
-                    f"(line {(texts == text).idxmax()}) differ only in how they are written. Pass "
-                    "--spellings merge if they are the same, or --spellings keep if they are not."
-                )
+    """In sorted order, with NaN for the gaps. Merged twins take their most common spelling."""
+    codes, firsts = distinct(cells)
+    texts, usual = as_text(firsts).to_numpy(object), np.full(len(firsts), None)
+    twins: dict[str, int] = {}
+    for code in np.lexsort((texts, -np.bincount(codes))):
+        text = texts[code]
+        if is_absent(text) if is_absent else is_gap(text, options, GAPS):
+            continue
+        twin = twins.setdefault(text if options.spellings == "keep" else key(text), code)
+        usual[code] = texts[twin]
+        if twin != code and options.spellings is None:
+            raise ValueError(
+                f"the {what} {shown(texts[twin])} (line {firsts.index[twin]}) and {shown(text)} "
+                f"(line {firsts.index[code]}) differ only in how they are written. Pass "
+                "--spellings merge if they are the same, or --spellings keep if they are not."
+            )
     ranks, names = pd.factorize(usual, sort=True)
-    merged = pd.Categorical.from_codes(np.append(ranks, -1)[codes], pd.Index(names, dtype=object))
-    return pd.Series(merged, texts.index)
-
-
-def without_gaps(texts: pd.Series, options: Options, declared: Collection[str] = ()) -> pd.Series:
-    """As categories, with NaN for the gaps."""
-    codes, found = factorize(texts)
-    kept = [text for text in found if not is_gap(text, options, GAPS) or text in declared]
-    names = pd.Index(kept, dtype=object)
-    return pd.Series(pd.Categorical.from_codes(names.get_indexer(found)[codes], names), texts.index)
+    names = pd.Index(names, dtype=object)
+    return pd.Series(pd.Categorical.from_codes(ranks[codes], names), cells.index)
 
 
 def to_labels(
-    texts: pd.Series, decimal: str, options: Options, declared: Collection[str] = ()
+    cells: pd.Series, decimal: str, options: Options, declared: Collection[str] = ()
 ) -> pd.Series:
     """Categories, or floats for regression, with NaN for gaps. A header gave the `declared`."""
     if options.regression:
-        return pd.Series(to_quantities(texts, decimal, options, "target"), texts.index)
-    labels = without_gaps(texts, options, declared)
-    if declared:
-        keys = {label_key(text) for text in declared}
-        for line, text in labels.dropna().drop_duplicates().items():
-            if label_key(text) not in keys:
-                raise ValueError(
-                    f"line {line} has the label {shown(text)}, but the header lists only "
-                    f"{listed(declared)}. Correct one of them."
-                )
-        # A header that lists both Up and up has said that they differ.
-        if options.spellings is None and set(labels.cat.categories) <= set(declared):
-            return labels
-    return one_spelling(labels, "labels", label_key, options)
+        return pd.Series(to_quantities(cells, decimal, options, "target"), cells.index)
+
+    def is_absent(text: str) -> bool:
+        return is_gap(text, options, GAPS) and text not in declared
+
+    # A header that lists both Up and up has said that they differ.
+    differ = declared and not options.spellings and all(c in declared for c in cells.unique())
+    labels = to_categories(cells, "labels", options, str if differ else label_key, is_absent)
+    keys = set(map(label_key, declared))
+    for line, text in labels.dropna().drop_duplicates().items() if declared else ():
+        if label_key(text) not in keys:
+            raise ValueError(
+                f"line {line} has the label {shown(text)}, but the header lists only "
+                f"{listed(declared)}. Correct one of them."
+            )
+    return labels
 
 
 def complete(labels: pd.Series | None, what: str, options: Options) -> np.ndarray | None:

@@ -1,49 +1,56 @@
 """A long table: a row for each series and time, or for each single reading."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from fastsde.readers import columns, panel
-from fastsde.readers.channels import channels_to_read, indicator_channels, pivot, row_variables
-from fastsde.readers.labels import complete, folded, one_spelling, to_labels
-from fastsde.readers.numbers import decimal_mark, is_gap
+from fastsde.readers.cells import TEXT, as_text, is_blank, read_table
+from fastsde.readers.channels import channels_to_read, indicator_channels, row_variables
+from fastsde.readers.dates import have_zones
+from fastsde.readers.labels import complete, to_categories, to_labels
+from fastsde.readers.numbers import decimal_mark, is_gap, is_number
 from fastsde.readers.options import Options
 from fastsde.readers.quantities import is_text, to_quantities
-from fastsde.readers.text import TEXT, as_text, is_blank, read_table, shown
+from fastsde.readers.series_ids import check_one_series
 from fastsde.readers.times import are_numbers, to_times
+from fastsde.readers.wide_table import melted
+from fastsde.readers.wording import folded, shown
 
-LONE_SERIES = "1"
 
-
-def read_long_table(text: bytes, options: Options) -> panel.Contents:
+def read_text_table(text: bytes, options: Options) -> panel.Contents:
     start, separator = columns.find_header(text, options)
     table = columns.named_columns(*read_table(text, separator, start), options)
-    return from_cells(table, separator, options)
+    return from_cells(table, table, separator, options, start + 1)
 
 
 def from_cells(
-    table: pd.DataFrame, separator: str, options: Options, typed: pd.DataFrame | None = None
+    table: pd.DataFrame, original: pd.DataFrame, separator: str, options: Options, header: int = 0
 ) -> panel.Contents:
-    """`table` has line numbers for its index, and named columns of text or floats.
-
-    `typed` is the same table in the file's own types, if it has such.
-    """
-    roles = columns.find_roles(table, options)
+    """`original` is the same table as it would be written out again."""
+    if (names := table.columns).has_duplicates:
+        twin = names[names.duplicated()][0]
+        raise ValueError(f"two columns are named {shown(twin)}. Rename one, or add a header.")
+    found = columns.find_roles(table := columns.with_joined_times(table, options), options)
+    long = None if found["time"] or options.time_column else melted(table, found, options)
+    if long is None and not any(found.values()) and any(map(is_number, names)):
+        raise columns.no_header(header, list(names))
+    roles = columns.settle_roles(found, list(names), options)
+    table = table if long is None else long
     X, index, decimal = _panel(table, roles, separator, options)
     if options.unlabelled:
-        cells = table if typed is None else typed.loc[table.index]
+        is_utc = bool(have_zones(as_text(table[roles["time"]].iloc[:1]))[0])
+        if long is not None:
+            return panel.Contents(X, None, is_utc=is_utc)
         if "value" in roles:
-            cells = cells[[roles[role] for role in ("series", "time", "label") if role in roles]]
+            readings = [roles["variable"], roles["value"]]
+            original = original.drop(
+                columns=[n for n in table if n not in roles.values()] + readings
+            )
         is_first = ~pd.Index(panel.row_keys(index)).duplicated()
-        return panel.Contents(X, None, cells.set_axis(index)[is_first], roles)
+        return panel.Contents(X, None, original.set_axis(index)[is_first], roles, is_utc)
     if "label" not in roles:
         return panel.Contents(X, None)
-    cells = table[roles["label"]]
-    labels = to_labels(cells if options.regression else as_text(cells), decimal, options)
-    labels = _one_label_per_series(labels, index, options)
+    labels = _one_to_a_series(to_labels(table[roles["label"]], decimal, options), index, options)
     return panel.Contents(X, complete(labels, "series", options))
 
 
@@ -51,76 +58,70 @@ def _panel(
     table: pd.DataFrame, roles: dict[str, str], separator: str, options: Options
 ) -> tuple[pd.DataFrame, pd.MultiIndex, str]:
     """The channels, the series and time of each of the table's rows, and its decimal mark."""
-    texts = {role: as_text(table[roles[role]]) for role in ("series", "time") if role in roles}
-    others = [name for name in table.columns if name not in roles.values()]
-    indicators, variables = indicator_channels(table, others, options), None
+    cells = {role: table[name] for role, name in roles.items()}
+    others = [name for name in table if name not in roles.values()]
+    indicators, rows = indicator_channels(table, others, options), {}
     if "value" in roles:
-        variables = row_variables(table[roles["variable"]], table[roles["value"]], options)
-    channels = channels_to_read(table, others, indicators, variables, options)
+        variables = row_variables(cells["variable"], cells["value"], options)
+        groups = variables.groupby(variables.array, observed=True).indices
+        rows = {name: groups[name] for name in variables.dropna().unique()}
+    channels = channels_to_read(table, others, list(rows), list(indicators), options)
     plain = [name for name in channels if name in others]
     for name in plain:
         _check_not_text(table[name], "series" not in roles, options)
 
-    numeric = {
-        "time": are_numbers(texts["time"], options),
-        "value": True,
-        "label": options.regression,
-    }
-    numbers = plain + [name for role, name in roles.items() if numeric.get(role)]
+    numeric = {"time": are_numbers(cells["time"], options), "label": options.regression}
+    numbers = plain + [name for role, name in roles.items() if numeric.get(role, role == "value")]
     decimal = decimal_mark(table[numbers], separator, options)
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        index_job = pool.submit(_index, texts.get("series"), texts["time"], decimal, options)
-        jobs = {
-            name: pool.submit(to_quantities, table[name], decimal, options, f"column {shown(name)}")
-            for name in plain
-        }
-    index, values = index_job.result(), {name: job.result() for name, job in jobs.items()}
-    values |= {name: indicators[name] for name in channels if name in indicators}
-    if variables is None:
-        X = pd.DataFrame(values, index, copy=False)
-        X = panel.one_row_per_time(X, table.index, options, _hint(table, roles))
-    else:
-        wanted = variables.where(variables.isin(channels))
-        X = pivot(values, wanted, table[roles["value"]], index, decimal, options)
-    return X if list(X.columns) == channels else X.reindex(columns=channels), index, decimal
+    ids = _ids(cells.get("series", pd.Series("1", table.index, TEXT)), options)
+    index = panel.index_of(ids, times := to_times(cells["time"], decimal, options))
+    _check_midnight(index, cells["time"])
+    readings = {name: pd.Series(indicators.get(name, []), dtype=float) for name in channels}
+    for name in plain:
+        values = to_quantities(table[name], decimal, options, f"column {shown(name)}")
+        readings[name] = pd.Series(values)
+    for name in filter(rows.__contains__, channels):
+        what, places = f"variable {shown(name)}", rows[name]
+        values = to_quantities(cells["value"].iloc[places], decimal, options, what)
+        readings[name] = pd.Series(values, places)
+    if "series" not in roles:
+        at = max(rows.values(), key=len, default=np.arange(len(table)))
+        free = table[columns.unclaimed(others, options)].iloc[at]
+        check_one_series(free, times[at], pd.DataFrame(readings, at))
+
+    keys = pd.Index(panel.row_keys(index))
+    if not (rows or options.repeated_times or keys.is_unique):
+        same = keys == keys[keys.duplicated()][0]
+        hint = " If each row is one reading, pass --variable-column NAME --value-column NAME."
+        hint = (
+            hint if "series" in roles else " If it has several series, pass --series-column NAME."
+        )
+        raise panel.twice(index[same], table.index[same], hint)
+    return panel.from_readings(index, table.index, readings, options), index, decimal
 
 
-def _index(
-    ids: pd.Series | None, stamps: pd.Series, decimal: str, options: Options
-) -> pd.MultiIndex:
-    if ids is None:
-        ids = pd.Series(LONE_SERIES, stamps.index, TEXT)
+def _ids(ids: pd.Series, options: Options) -> pd.Categorical:
     if (blank := is_blank(ids)).any():
         line = ids.index[blank.argmax()]
         raise ValueError(f"line {line} has no series id. Fill it in, or pass --skip-lines {line}.")
-    series = one_spelling(ids, "series ids", folded, options).array
-    times = to_times(stamps, decimal, options)
-    index = panel.index_of(series, times)
-    if times.categories.dtype.kind == "m" and ":" in stamps.iloc[0]:
-        # Times of day would be sorted wrongly across midnight.
-        seconds = pd.Series(times.categories.total_seconds()[times.codes])
-        steps = seconds.groupby(series.codes).diff()
-        if times.categories[-1] < pd.Timedelta(days=1) and (steps < -12 * 3600).any():
-            line = stamps.index[steps.argmin()]
+    return to_categories(ids, "series ids", options, folded, "".__eq__).array
+
+
+def _check_midnight(index: pd.MultiIndex, stamps: pd.Series) -> None:
+    """Times of day would be sorted wrongly across it."""
+    times = index.levels[1]
+    if times.dtype.kind == "m" and stamps.dtype == TEXT and times[-1] < pd.Timedelta(days=1):
+        steps = pd.Series(times.total_seconds()[index.codes[1]]).groupby(index.codes[0]).diff()
+        if (steps < -12 * 3600).any() and ":" in (stamp := stamps.iloc[row := steps.argmin()]):
             raise ValueError(
-                f"line {line} goes back to the time {shown(stamps[line])}. If that is past "
+                f"line {stamps.index[row]} goes back to the time {shown(stamp)}. If that is past "
                 "midnight, add the dates. If not, sort the rows or pass --date-format '%H:%M:%S'."
             )
-    return index
-
-
-def _hint(table: pd.DataFrame, roles: dict[str, str]) -> str:
-    """What else a repeated time may mean."""
-    if "series" not in roles:
-        return " If it has several series, pass --series-column NAME."
-    if table.shape[1] - len(roles) in (2, 3):
-        return " If each row is one reading, pass --variable-column NAME --value-column NAME."
-    return ""
 
 
 def _check_not_text(cells: pd.Series, lacks_ids: bool, options: Options) -> None:
     if is_text(cells, options):
-        line, text = next(each for each in cells.items() if not is_gap(each[1], options))
+        line, text = next(each for each in as_text(cells).items() if not is_gap(each[1], options))
         name = shown(cells.name)
         raise ValueError(
             f"the column {name} holds no numbers: line {line} has {shown(text)}. Write it as plain "
@@ -129,24 +130,20 @@ def _check_not_text(cells: pd.Series, lacks_ids: bool, options: Options) -> None
         )
 
 
-def _one_label_per_series(labels: pd.Series, index: pd.MultiIndex, options: Options) -> pd.Series:
+def _one_to_a_series(labels: pd.Series, index: pd.MultiIndex, options: Options) -> pd.Series:
     """A label may stand on every row of its series, or on some only."""
-    labels = labels.astype("category")
-    codes, names = labels.cat.codes.to_numpy(), labels.cat.categories
-    series, rows = index.codes[0], np.flatnonzero(codes >= 0)
-    chosen = np.full(len(index.levels[0]), -1)
-    chosen[series[rows]] = codes[rows]
-    if (chosen[series[rows]] != codes[rows]).any():
-        rows = rows[panel.row_keys(index)[rows].argsort(kind="stable")]
+    rows = labels.to_frame("label").assign(series=index.codes[0], time=index.codes[1]).dropna()
+    firsts = rows.drop_duplicates(["series", "label"])
+    if not firsts["series"].is_unique:
+        rows = rows.sort_values(["series", "time"])
         if options.changing_labels is None:
-            name = series[rows][chosen[series[rows]] != codes[rows]][0]
-            twins = labels.iloc[rows[series[rows] == name]].drop_duplicates()
+            code = firsts["series"][firsts["series"].duplicated()].iloc[0]
+            twins = rows["label"][rows["series"] == code].drop_duplicates()
             (line, first), (other_line, second), *_ = twins.items()
             raise ValueError(
-                f"series {shown(index.levels[0][name])} has the label {shown(first)} on line "
+                f"series {shown(index.levels[0][code])} has the label {shown(first)} on line "
                 f"{line}, but {shown(second)} on line {other_line}. A series has one label: "
                 "correct it, or pass --changing-labels first or last."
             )
-        ends = pd.Series(codes[rows]).groupby(series[rows]).agg(options.changing_labels)
-        chosen[ends.index] = ends
-    return pd.Series(np.append(names.to_numpy(object), np.nan)[chosen], index.levels[0])
+        firsts = rows.drop_duplicates("series", keep=options.changing_labels)
+    return firsts["label"].set_axis(index.levels[0][firsts["series"]]).reindex(index.levels[0])

@@ -6,7 +6,7 @@ from pathlib import Path
 from sktime import datasets
 from sktime.datasets import tsc_dataset_names
 
-from fastsde.readers.text import suggestion
+from fastsde.readers.wording import suggestion
 
 _SHIPPED = Path(datasets.__file__).parent / "data"
 

@@ -1,18 +1,19 @@
 """Numbers as people write them: either decimal mark, grouped thousands, words for a gap."""
 
+import contextlib
 import math
 import re
 import shlex
 import unicodedata
-from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastsde.readers.cells import TEXT, as_text, distinct
 from fastsde.readers.options import Options
-from fastsde.readers.text import TEXT, shown
+from fastsde.readers.wording import shown
 
 # "None" and "-" can name a class, so they are gaps among numbers only.
 GAPS = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "#na", "<na>", "\\n"})
@@ -51,107 +52,74 @@ def decimal_mark(table: pd.DataFrame, separator: str, options: Options) -> str:
     """The mark that the table's numbers show. One such as 1,234 shows nothing."""
     if options.decimal:
         return options.decimal
-    table = table.loc[:, [kind == TEXT for kind in table.dtypes]]
-    doubtful = []
-    for text in _spellings(table):
-        if "." not in text and "," not in text:
-            continue
-        point, comma = number(text, "."), number(text, ",")
-        if (point is None) != (comma is None):
-            return "." if comma is None else ","
-        if point != comma:
-            doubtful.append(text)
+    texts, doubtful = [cells for _, cells in table.items() if cells.dtype == TEXT], []
+    # The first rows nearly always settle it.
+    for cells in (*(cells.iloc[:200] for cells in texts), *texts):
+        for line, text in cells[cells.str.contains("[.,]")].drop_duplicates().items():
+            point, comma = number(text, "."), number(text, ",")
+            if (point is None) != (comma is None):
+                return "." if comma is None else ","
+            if point != comma:
+                doubtful.append((line, text))
     # Where commas part the cells, nobody groups thousands with points.
-    if not doubtful or (separator == "," and any("." in text for text in doubtful)):
+    if not doubtful or (separator == "," and any("." in text for _, text in doubtful)):
         return "."
-    text = doubtful[0]
+    line, text = min(doubtful)
     raise ValueError(
-        f"{shown(text)} on line {(table == text).any(axis=1).idxmax()} is ambiguous. Pass "
-        f"--decimal . to read it as {number(text, '.'):g}, "
-        f"or --decimal , for {number(text, ','):g}."
+        f"{shown(text)} on line {line} is ambiguous. Pass --decimal . to read it as "
+        f"{number(text, '.'):g}, or --decimal , for {number(text, ','):g}."
     )
 
 
-def _spellings(table: pd.DataFrame) -> Iterator[str]:
-    """The first rows' cells, which nearly always settle it, and then the others that might."""
-    yield from table.iloc[:200].to_numpy(object).flat
-    for _, column in table.iloc[200:].items():
-        cells = pa.array(column)
-        yield from cells.filter(pc.invert(pc.ascii_is_decimal(cells))).unique().to_pylist()
-
-
-def to_numbers(texts: pd.Series, decimal: str, options: Options, place: str = "") -> np.ndarray:
-    """Floats, with NaN for the gaps. `texts` has line numbers for its index."""
-    if (values := plain_numbers(texts, decimal, options)) is not None:
+def to_numbers(cells: pd.Series, decimal: str, options: Options, place: str = "") -> np.ndarray:
+    """Floats, with NaN for the gaps."""
+    if (values := plain_numbers(cells, decimal, options)) is not None:
         return values
-    codes, spellings = pd.factorize(texts)
-    values = np.full(len(spellings), np.nan)
-    for code, text in enumerate(spellings.to_numpy(object)):
-        if is_gap(text, options):
-            continue
-        if (value := number(text, decimal)) is None:
-            line = texts.index[np.argmax(codes == code)]
-            raise ValueError(f"line {line}{place}: {_not_a_number(text, line, decimal)}")
-        values[code] = value
-    return without_markers(values, options)[codes]
+    codes, firsts = distinct(cells)
+    texts = as_text(firsts).items()
+    found = [np.nan if is_gap(t, options) else _number(t, n, decimal, place) for n, t in texts]
+    return _without_na_values(np.array(found), options)[codes]
 
 
-def plain_numbers(texts: pd.Series, decimal: str, options: Options) -> np.ndarray | None:
-    """The quick way, which gives None unless all are gaps, or finite and not in groups."""
-    cells = pa.array(texts)
-    if texts.dtype.kind == "f":
-        return _finite(cells, options)
-    # Arrow is slow to give up on a column, and to look for many gaps. So the first rows go ahead.
-    head, gaps = cells[:1000], [*_USUAL_GAPS, *options.na_values]
-    if _cast(head, gaps, decimal, options) is None:
-        return None
-    seen = [text for text in head.unique().to_pylist() if text in gaps] or [""]
-    values = _cast(cells, seen, decimal, options) if len(seen) == 1 else None
-    return _cast(cells, gaps, decimal, options) if values is None else values
+def plain_numbers(cells: pd.Series, decimal: str, options: Options) -> np.ndarray | None:
+    """None unless each is a gap, or a finite number that is not in groups."""
+    array = pa.array(cells)
+    if cells.dtype == TEXT:
+        gaps = pa.array([*_USUAL_GAPS, *options.na_values])
+        array = pc.if_else(pc.is_in(array, gaps), None, array)
+        if decimal == ",":  # and a point must then fail
+            array = pc.replace_substring(pc.replace_substring(array, ".", "!"), ",", ".")
+    with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        array[:100].cast(pa.float64(), safe=False)  # Arrow is slow to give up on a whole column.
+        array = array if cells.dtype.kind == "f" else array.cast(pa.float64(), safe=False)
+        values = array.to_numpy(zero_copy_only=False)
+        if np.count_nonzero(np.isfinite(values)) + array.null_count == len(values):
+            return _without_na_values(values, options).astype(float, copy=False)
+    return None
 
 
-def _cast(cells: pa.Array, gaps: list[str], decimal: str, options: Options) -> np.ndarray | None:
-    is_absent = pc.equal(cells, gaps[0]) if len(gaps) == 1 else pc.is_in(cells, pa.array(gaps))
-    cells = pc.if_else(is_absent, None, cells)
-    if decimal == ",":
-        cells = pa.chunked_array(
-            [_marks_swapped(part) for part in getattr(cells, "chunks", [cells])], pa.string()
-        )
-    try:
-        return _finite(cells.cast(pa.float64()), options)
-    except pa.ArrowInvalid:
-        return None
-
-
-def _marks_swapped(cells: pa.StringArray) -> pa.StringArray:
-    """Points for commas, and commas for points, which then fail. Far quicker than replacing."""
-    nulls, offsets, text = cells.buffers()
-    swapped = pa.py_buffer(bytes(text or b"").translate(bytes.maketrans(b",.", b".,")))
-    return pa.StringArray.from_buffers(len(cells), offsets, swapped, nulls, offset=cells.offset)
-
-
-def _finite(cells: pa.Array, options: Options) -> np.ndarray | None:
-    values = np.require(cells.to_numpy(zero_copy_only=False), requirements="W")
-    if np.count_nonzero(np.isfinite(values)) + cells.null_count < len(values):
-        return None
-    return without_markers(values, options)
-
-
-def without_markers(values: np.ndarray, options: Options) -> np.ndarray:
+def _without_na_values(values: np.ndarray, options: Options) -> np.ndarray:
     """With `na_values=["-999"]`, -999.0 is a gap too."""
-    markers = [value for text in options.na_values if (value := number(text, ".")) is not None]
-    return np.where(np.isin(values, markers), np.nan, values) if markers else values
+    markers = np.array([number(text, ".") for text in options.na_values], values.dtype)
+    return np.where(np.isin(values, markers), np.nan, values)
 
 
-def _not_a_number(text: str, line: int, decimal: str) -> str:
+def _number(text: str, line: int, decimal: str, place: str) -> float:
+    if (value := number(text, decimal)) is not None:
+        return value
     if is_number(text):
-        other = "," if decimal == "." else "."
-        return (
-            f"{shown(text)} does not have the decimal mark {decimal!r}. Write all numbers one way, "
-            f"and pass --decimal {other} if it is this one."
+        raise ValueError(
+            f"line {line}{place}: {shown(text)} does not have the decimal mark {decimal!r}. Write "
+            f"all numbers one way, and pass --decimal {'.,'.replace(decimal, '')} if it is this."
         )
     word = shlex.quote(text) if text.isprintable() and len(text) <= 40 else "TEXT"
-    return (
-        f"{shown(text)} is not a finite number. Correct it, or pass --na-values={word} if it "
-        f"marks a gap, or --skip-lines {line}."
+    raise ValueError(
+        f"line {line}{place}: {shown(text)} is not a finite number. Correct it, or pass "
+        f"--na-values={word} if it marks a gap, or --skip-lines {line}."
     )
+
+
+def whole_numbers(cells: pd.Series) -> np.ndarray | None:
+    """None unless all are."""
+    values = plain_numbers(cells, ".", Options())
+    return values if values is not None and (values == values.round()).all() else None

@@ -1,17 +1,14 @@
 """The form that every reader returns: sktime's pd-multiindex, and a label for each series."""
 
-import itertools
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from fastsde.readers.labels import folded
+from fastsde.readers.cells import check_size
 from fastsde.readers.options import Options
-from fastsde.readers.text import listed, shown
+from fastsde.readers.wording import folded, listed, shown
 
 Data = tuple[pd.DataFrame, np.ndarray | None]
 LEVELS = ["series", "time"]
@@ -23,7 +20,8 @@ class Contents(NamedTuple):
     X: pd.DataFrame
     y: np.ndarray | None
     cells: pd.DataFrame | None = None  # the first row for each row of X, in the file's order
-    roles: Mapping[str, str] = {}
+    roles: Mapping[str, str] = {"series": "series", "time": "time"}
+    is_utc: bool = False
 
 
 def channel_names(count: int) -> list[str]:
@@ -33,29 +31,22 @@ def channel_names(count: int) -> list[str]:
 def from_arrays(series: Sequence[np.ndarray], options: Options) -> pd.DataFrame:
     """From (time, channel) arrays. Series and times are numbered from 0."""
     lengths = [len(values) for values in series]
-    ids = np.repeat(np.arange(len(series)), lengths)
-    times = np.concatenate([np.arange(length) for length in lengths])
-    index = pd.MultiIndex.from_arrays([ids, times], names=LEVELS)
+    levels = [np.repeat(range(len(series)), lengths), np.concatenate(list(map(np.arange, lengths)))]
     names = channel_names(series[0].shape[1])
-    return pd.DataFrame(np.concatenate(series), index, names)[chosen(names, options)]
+    X = pd.DataFrame(np.concatenate(series), pd.MultiIndex.from_arrays(levels, names=LEVELS), names)
+    return X[chosen(names, options.channels, options.ignore)]
 
 
-def unpadded(series: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Each series up to its last reading. One with no reading stays as it is."""
-    return [values[: len(values) - np.isnan(values[::-1]).all(1).argmin()] for values in series]
+def unpadded(series: Sequence[np.ndarray], is_certain: bool = False) -> Sequence[np.ndarray]:
+    """Each series up to its last reading, if the gaps after that are padding.
 
-
-def unpadded_if_padded(series: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-    """For formats in which a gap at the end may as well be a missing value.
-
-    It is padding if that made all series equally long, and the file has no other gap.
+    They are if they made all series equally long, and there is no other gap.
     """
-    cut = unpadded(series)
+    cut = [values[: len(values) - np.isnan(values[::-1]).all(1).argmin()] for values in series]
     lengths = {len(values) for values in series}
-    if len(lengths) > 1 or any(np.isnan(values).any() for values in cut):
-        return series
     # A lone gap is no evidence.
-    return cut if lengths.pop() - min(map(len, cut)) > 1 else series
+    is_padded = len(lengths) == 1 and max(lengths) - min(map(len, cut)) > 1
+    return cut if is_certain or (is_padded and not any(np.isnan(v).any() for v in cut)) else series
 
 
 def find(name: str, names: Sequence[str]) -> str:
@@ -69,15 +60,13 @@ def find(name: str, names: Sequence[str]) -> str:
     return matches[0]
 
 
-def chosen(names: Sequence[str], options: Options) -> list[str]:
-    """The channels that the caller wants."""
-    wanted = [find(name, names) for name in options.channels] or names
-    ignored = {find(name, names) for name in options.ignore}
-    channels = [name for name in wanted if name not in ignored]
+def chosen(names: Sequence[str], wanted: Sequence[str], ignore: Sequence[str]) -> list[str]:
+    ignored = {find(name, names) for name in ignore}
+    channels = [n for n in [find(name, names) for name in wanted] or names if n not in ignored]
     if not channels:
         raise ValueError("it has no channel: no column is left for the measured values.")
     if len(set(channels)) < len(channels):
-        raise ValueError(f"two of the channels {listed(options.channels)} are the same column.")
+        raise ValueError(f"two of the channels {listed(wanted)} are the same column.")
     return channels
 
 
@@ -92,27 +81,30 @@ def row_keys(index: pd.MultiIndex) -> np.ndarray:
     return index.codes[0].astype(np.int64) * len(index.levels[1]) + index.codes[1]
 
 
-def one_row_per_time(
-    X: pd.DataFrame, lines: Sequence[int], options: Options, hint: str = ""
+def from_readings(
+    index: pd.MultiIndex, lines: pd.Index, readings: Mapping[str, pd.Series], options: Options
 ) -> pd.DataFrame:
-    """Sorted by series and time. `lines` says where each row of `X` was read."""
-    keys = row_keys(X.index)
-    rises = np.count_nonzero(keys[1:] > keys[:-1]) + 1
-    if rises == len(keys):
-        return X
-    # The stable sort is the quicker one where rows come in sorted runs.
-    order = keys.argsort(kind="stable" if rises > 0.9 * len(keys) else None)
-    if np.diff(keys[order]).all():
-        with ThreadPoolExecutor(pa.cpu_count()) as pool:
-            columns = pool.map(np.take, [X[name].to_numpy() for name in X], itertools.repeat(order))
-            index = X.index.take(order)
-        return pd.DataFrame(dict(zip(X, columns, strict=True)), index, copy=False)
-    if options.repeated_times is None:
-        row = pd.Index(keys).duplicated().argmax()
-        (series, time), (first, second) = X.index[row], np.asarray(lines)[keys == keys[row]][:2]
-        place = f"line {first}" if first == second else f"lines {first} and {second}"
-        raise ValueError(
-            f"series {shown(series)} has the time {time} twice, on {place}. Correct it, or pass "
-            f"--repeated-times mean, first or last.{hint}"
-        )
-    return X.groupby(level=LEVELS).agg(options.repeated_times)
+    """A row for each series and time, sorted. A channel's readings are indexed by their row."""
+    _, firsts, places = np.unique(row_keys(index), return_index=True, return_inverse=True)
+    check_size(len(firsts), len(readings))
+    columns = {name: np.full(len(firsts), np.nan) for name in readings}
+    for name, column in columns.items():
+        values = readings[name] if len(firsts) == len(index) else readings[name].dropna()
+        column[at := places[values.index]] = values
+        # The same reading twice is no conflict: a column such as an age repeats on every row.
+        if len(firsts) < len(index) and (differs := column[at] != values.to_numpy()).any():
+            if options.repeated_times is None:
+                rows = values[at == at[differs.argmax()]].drop_duplicates().index
+                raise twice(index[rows], lines[rows], f" Both are readings of {shown(name)}.")
+            merged = values.groupby(at).agg(options.repeated_times)
+            column[merged.index] = merged
+    return pd.DataFrame(columns, index[firsts], copy=False)
+
+
+def twice(index: pd.MultiIndex, lines: pd.Index, hint: str) -> ValueError:
+    """For rows that have one series and time."""
+    place = f"line {lines[0]}" if lines[0] == lines[1] else f"lines {lines[0]} and {lines[1]}"
+    return ValueError(
+        f"series {shown(index[0][0])} has the time {index[0][1]} twice, on {place}. Correct it, or "
+        f"pass --repeated-times mean, first or last.{hint}"
+    )

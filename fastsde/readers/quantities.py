@@ -1,14 +1,14 @@
 """A column of measurements as floats: numbers, True and False, or durations in seconds."""
 
 import re
-import warnings
 
 import numpy as np
 import pandas as pd
 
+from fastsde.readers.cells import TEXT, as_text, distinct
 from fastsde.readers.numbers import is_gap, is_number, plain_numbers, to_numbers
 from fastsde.readers.options import Options
-from fastsde.readers.text import TEXT, as_text, shown
+from fastsde.readers.wording import shown
 
 # Spreadsheets write them in their own language.
 _TRUTHS = ["false true", "no yes", "f t", "n y", "falsch wahr", "faux vrai", "falso verdadero"]
@@ -30,53 +30,57 @@ _DURATION = (
 
 
 def to_quantities(cells: pd.Series, decimal: str, options: Options, what: str) -> np.ndarray:
-    """`cells` has line numbers for its index, and `what` names it in a message."""
+    """`what` names them in a message."""
+    if cells.dtype.kind == "m":
+        return pd.to_timedelta(cells.astype("m8[ns]").array).total_seconds().to_numpy()
     if (values := plain_numbers(cells, decimal, options)) is not None:
         return values
-    cells = as_text(cells)
-    spellings = cells.drop_duplicates()
-    texts = spellings[[not is_gap(text, options) for text in spellings.to_numpy(object)]]
+    texts = _spellings(cells, options)
     found = _truths(texts)
-    if found is None and (durations := to_durations(texts, what)) is not None:
+    if found is None and (durations := to_durations(texts, what, options)) is not None:
         found = durations.total_seconds()
     if found is None:
         return to_numbers(cells, decimal, options, f", {what}")
-    return np.append(found, np.nan)[pd.Index(texts).get_indexer(pd.Index(cells))]
+    return np.append(found, np.nan)[pd.Index(texts).get_indexer(pd.Index(as_text(cells)))]
 
 
 def is_text(cells: pd.Series, options: Options) -> bool:
-    """Whether it has words, and nothing that could be a measurement."""
+    """Whether it has words or dates, and nothing that could be a measurement."""
     if cells.dtype != TEXT or any(map(is_number, cells.iloc[:100])):
-        return False
-    texts = [text for text in cells.unique().to_numpy(object) if not is_gap(text, options)]
-    if not texts or any(is_number(text) or is_duration(text) for text in texts):
-        return False
-    return _truths(pd.Series(texts, dtype=TEXT)) is None
+        return cells.dtype.kind == "M"
+    texts = _spellings(cells, options)
+    are_words = len(texts) and not any(is_number(text) or is_duration(text) for text in texts)
+    return bool(are_words) and _truths(texts) is None
+
+
+def _spellings(cells: pd.Series, options: Options) -> pd.Series:
+    texts = as_text(distinct(cells)[1])
+    return texts[[not is_gap(text, options) for text in texts.to_numpy(object)]]
 
 
 def is_duration(text: str) -> bool:
     return bool(re.fullmatch(_DURATION, text))
 
 
-def to_durations(texts: pd.Series, what: str) -> pd.TimedeltaIndex | None:
-    """None unless most are durations. `texts` has line numbers for its index."""
+def to_durations(texts: pd.Series, what: str, options: Options) -> pd.TimedeltaIndex | None:
+    """None unless most are durations."""
     fits = texts.str.fullmatch(f"({_DURATION})").to_numpy(bool)
     if 2 * fits.sum() <= len(fits):
         return None
     is_short = texts.str.fullmatch(_SHORT_CLOCK).to_numpy(bool)
-    if is_short.any():
+    if is_short.any() and not options.durations:
         line, text = next(iter(texts[is_short].items()))
-        if (fits & ~is_short).any():
-            raise ValueError(
-                f"line {line}, {what}: {shown(text)} could be hours or minutes. Write all of its "
-                "durations as hours:minutes:seconds."
-            )
-        warnings.warn(f"In the {what}, {shown(text)} is read as hours and minutes.", stacklevel=1)
-    spelt = texts + ":00" if is_short.any() else texts
+        raise ValueError(
+            f"line {line}, {what}: {shown(text)} could count hours or minutes. Pass --durations "
+            "h:m for hours and minutes, or --durations m:s for minutes and seconds."
+        )
+    spelt = texts
     for unit, words in _UNITS.items():
         spelt = spelt.str.replace(rf"(\d) ?(?:{words})(\d|\b)", rf"\1{unit}\2", regex=True)
     # pandas takes the minus of "-1 days +23:00:00" to be the days' alone only in that spelling.
-    spelt = spelt.where(~texts.str.contains(":") | is_short, texts)
+    spelt = spelt.where(~texts.str.contains(":"), texts)
+    short = texts.str.replace(":", "min") + "s" if options.durations == "m:s" else texts + ":00"
+    spelt = spelt.where(~is_short, short)
     durations = pd.to_timedelta(np.where(fits, spelt.to_numpy(object), None), errors="coerce")
     if durations.hasnans:
         line, text = next(iter(texts[durations.isna()].items()))
@@ -88,9 +92,7 @@ def to_durations(texts: pd.Series, what: str) -> pd.TimedeltaIndex | None:
 
 
 def _truths(texts: pd.Series) -> np.ndarray | None:
-    if len(texts) > 20:
-        return None
-    words = [text.casefold() for text in texts]
+    words = [text.casefold() for text in texts.iloc[:100]]
     for no, yes in map(str.split, _TRUTHS):
         meanings = {no: 0.0, yes: 1.0, "0": 0.0, "1": 1.0, "0.0": 0.0, "1.0": 1.0}
         if set(words) <= meanings.keys() and {no, yes} & set(words):

@@ -8,21 +8,25 @@ import numpy as np
 import pandas as pd
 
 from fastsde.readers.arff import read_arff
-from fastsde.readers.long_table import read_long_table
+from fastsde.readers.long_table import read_text_table
+from fastsde.readers.markers import check_markers
 from fastsde.readers.named import data_set_files
 from fastsde.readers.options import Options
 from fastsde.readers.panel import Contents, Data
 from fastsde.readers.parquet import read_parquet
 from fastsde.readers.text import UNPACKERS, read_text
 from fastsde.readers.ts import read_ts
-from fastsde.readers.ucr import read_ucr, ucr_separator
+from fastsde.readers.tsf import read_tsf
+from fastsde.readers.ucr import read_ucr
+from fastsde.readers.wording import shown
 
 PARQUET = (".parquet", ".pq")
+_ARCHIVES = {".ts": read_ts, ".tsf": read_tsf, ".arff": read_arff, ".tsv": read_ucr}
 _BINARY = (".xlsx", ".xls", ".ods", ".numbers", ".feather", ".zst", ".7z", ".tar", ".npy", ".pt")
 
 
 def read(source: str | os.PathLike[str], *, split: str | None = None, **options: Any) -> Data:
-    """Series and labels from an sktime data set's name, a .ts, .tsv or .arff file, or a long table.
+    """Series and labels from an sktime data set's name, a table, or a .ts, .tsf, .tsv or .arff.
 
     X is a DataFrame with the sorted index (series, time), a float column for each channel and NaN
     for gaps. y has a label for each series, in that order: text, or floats with `regression=True`
@@ -41,7 +45,7 @@ def read_contents(source: str | os.PathLike[str], split: str | None, settings: O
     if is_file(source):
         if split is not None:
             raise ValueError(f"{source} is a file, and only a named data set has splits.")
-        return _read_file(Path(source), settings)
+        return _read_file(Path(source), settings, may_have_markers=True)
     if split not in (None, "train", "test"):
         raise ValueError(f"split is {split!r}, but must be 'train', 'test' or None.")
     files = data_set_files(os.fspath(source))
@@ -68,30 +72,33 @@ def join(first: Data, second: Data) -> Data:
     return pd.concat(frames), np.concatenate([first[1], second[1]])
 
 
-def _read_file(path: Path, options: Options) -> Contents:
+def _read_file(path: Path, options: Options, may_have_markers: bool = False) -> Contents:
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
-    is_packed = path.suffix.casefold() in UNPACKERS
-    suffix = (Path(path.stem) if is_packed else path).suffix.casefold()
     try:
-        if not path.is_file():
-            raise ValueError("it is a folder, a pipe or a device. Name a file.")
-        if suffix in _BINARY:
-            raise ValueError("only text and Parquet are read. Unpack it, or save it as CSV.")
-        if suffix in PARQUET:
-            return read_parquet(path, options)
-        text = read_text(path, options)
-        if suffix == ".ts":
-            X, y = read_ts(text.decode().split("\n"), options)
-        elif suffix == ".arff":
-            X, y = read_arff(text.decode().split("\n"), options)
-        elif suffix == ".tsv" and (separator := ucr_separator(text, options)):
-            X, y = read_ucr(text, separator, options)
-        else:
-            return read_long_table(text, options)
-        return Contents(X, None if options.unlabelled else y)
+        X, y, *_ = contents = _parse(path, options)
+        for name, values in X.items() if may_have_markers else ():
+            check_markers(values.to_numpy(), f"the channel {shown(name)}", options)
+        if may_have_markers and y is not None and y.dtype.kind == "f":
+            check_markers(y, "the target", options)
+        return contents
     except ValueError as cause:
         error = ValueError(f"{path}: {cause}")
         if " --" in str(cause):
             error.add_note("In Python, an option such as --date-format is read(date_format=...).")
         raise error from None
+
+
+def _parse(path: Path, options: Options) -> Contents:
+    suffix = (Path(path.stem) if path.suffix.casefold() in UNPACKERS else path).suffix.casefold()
+    if not path.is_file():
+        raise ValueError("it is a folder, a pipe or a device. Name a file.")
+    if suffix in _BINARY:
+        raise ValueError("only text and Parquet are read. Unpack it, or save it as CSV.")
+    if suffix in PARQUET:
+        return read_parquet(path, options)
+    # The comments of the forecasting archive's files are not UTF-8.
+    text = read_text(path, options, has_comments=suffix == ".tsf")
+    if suffix in _ARCHIVES and (data := _ARCHIVES[suffix](text, options)):
+        return Contents(data[0], None if options.unlabelled else data[1])
+    return read_text_table(text, options)

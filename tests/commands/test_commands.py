@@ -1,4 +1,3 @@
-import argparse
 import csv
 import io
 import os
@@ -22,7 +21,8 @@ from fastsde.readers import read
 from tests.commands.running import TINY, runner
 
 ROOT = Path(__file__).parents[2]
-BRIEF = "--hidden-channels 4 --max-epochs 1 --max-steps 4 --quiet"
+SMALL = "--hidden-channels 4 --max-epochs 1 --max-steps 4 --quiet"
+BRIEF = f"--model lnsde {SMALL} --overwrite"
 LABELS = ("=1+1", r"_$\up$")
 IDS = ["007", "@SUM(A1)", "-5", *(f"s{number}" for number in range(13))]
 
@@ -102,8 +102,10 @@ def test_regression_with_dates(run):
     data["label"] = 100 + 10 * data.groupby("id")["level"].transform("mean")
     data["time"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(data["time"], "D")
     data.to_csv("sizes.csv", index=False)
-    assert "Pass --regression" in run("train sizes.csv", 1).err
-    out = run("train sizes.csv --regression --test-fraction 0.25 --plot p.png --quiet").out
+    assert "Pass --regression" in run("train sizes.csv --overwrite", 1).err
+    out = run(
+        "train sizes.csv --regression --test-fraction 0.25 --plot p.png --quiet --overwrite"
+    ).out
     assert "12 training series" in out
     assert float(re.search(r"Test RMSE on 4 series: (\S+)", out)[1]) < 5
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
@@ -159,7 +161,7 @@ def test_static_covariates_and_categories(run):
     frame = table().drop(columns="level").assign(age=lambda rows: rows["id"].str.len())
     frame["ward"] = frame["label"].map({LABELS[0]: "east", LABELS[1]: "west"})
     frame.to_csv("wards.csv", index=False)
-    out = run("train wards.csv --categories ward --quiet").out
+    out = run("train wards.csv --categories ward --quiet --overwrite").out
     assert "one value for each series: age, ward=east, ward=west." in out
     frame[frame["ward"] == "west"].to_csv("west.csv", index=False)
     assert run("predict model.npz west.csv").err.endswith("accuracy: 1.000\n")
@@ -183,7 +185,7 @@ def test_the_demo_trains_on_one_split_and_tests_on_the_other(run, monkeypatch):
 
 def test_the_seed_and_the_options_reach_the_model(run):
     def curve(seed):
-        run(f"train data.csv --model gsde --intensity --seed {seed} {BRIEF}")
+        run(f"train data.csv {BRIEF} --model gsde --intensity --seed {seed}")
         return load("model.npz").history_
 
     assert curve(1) == curve(1) != curve(2)
@@ -195,11 +197,49 @@ def test_the_seed_and_the_options_reach_the_model(run):
         assert load("model.npz").class_weight == weight
 
 
-def test_the_default_model_is_the_estimators_unless_an_option_asks_for_the_papers(trained):
-    default = NeuralSDEClassifier(random_state=0)
-    assert load(trained / "model.npz").get_params() == default.get_params()
-    assert fitting.models(None, argparse.Namespace(intensity=True)) == ["ensemble"]
-    assert fitting.models(None, argparse.Namespace(max_epochs=200)) == ["lnsde"]
+def test_only_a_named_model_is_the_papers(run):
+    assert load("model.npz").get_params() == NeuralSDEClassifier(random_state=0).get_params()
+    for command, option in (("train -o new.npz", "--model"), ("robustness", "--models")):
+        err = run(f"{command} data.csv --hidden-channels 4 --quiet", 1).err
+        assert re.fullmatch(rf"fastsde: error: --hidden-channels .* {option} with one of .*\n", err)
+    out = run(f"robustness data.csv --models ensemble gsde --rates 0 --repeats 1 {SMALL}").out
+    assert re.search("ensemble +gsde", out)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("train data.csv", "model.npz"),
+        ("train data.csv -o new.npz --plot old.png", "old.png"),
+        ("robustness data.csv", "robustness.png"),
+        ("predict model.npz data.csv -o old.csv", "old.csv"),
+        ("forecast data.csv --steps 1 -o model.npz", "model.npz"),
+        ("impute data.csv -o old.csv", "old.csv"),
+    ],
+)
+def test_no_file_is_replaced_unasked(run, command, name):
+    for old in ("old.png", "robustness.png", "old.csv"):
+        Path(old).write_text("precious")
+    before = files()
+    assert f"Cannot write {name}: it exists. Pass --overwrite" in run(command, 1).err
+    assert files() == before
+
+
+def test_a_model_saved_during_training_is_kept(run, monkeypatch):
+    fit = fitting.fit
+    monkeypatch.setattr(fitting, "fit", lambda *a: Path("m.npz").write_text("theirs") and fit(*a))
+    out = run(f"train data.csv -o m.npz --model lnsde {SMALL}").out
+    assert Path("m.npz").read_text() == "theirs"
+    assert load(re.search(r"Saved the model as (.*)\.", out)[1]).hidden_channels == 4
+
+
+def test_a_model_trained_on_minutes_is_right_on_hours(run):
+    frame = table().assign(time=np.tile([0, 30, 45, 90, 120], len(IDS)))
+    for name, unit, size in (("a", " min", 1), ("b", " h", 60)):
+        times = (frame["time"] / size).astype(str) + unit
+        frame.assign(time=times).to_csv(f"{name}.csv", index=False)
+    run(f"train a.csv {BRIEF}")
+    assert run("predict model.npz b.csv") == run("predict model.npz a.csv")
 
 
 def test_robustness(run, monkeypatch):
@@ -210,7 +250,7 @@ def test_robustness(run, monkeypatch):
         return fit(examples, *rest)
 
     monkeypatch.setattr(fitting, "fit", spy)
-    out = run(f"robustness data.csv --repeats 2 -o runs.csv {BRIEF}").out
+    out = run(f"robustness data.csv --repeats 2 -o runs.csv --models lnsde {SMALL}").out
     # Shares of five values, rounded down.
     assert missing == pytest.approx([0, 0.2, 0.4, 0.6] * 2)
     for rate, runs in pd.read_csv("runs.csv").groupby("dropped")["accuracy"]:
@@ -237,7 +277,6 @@ def test_robustness(run, monkeypatch):
         ("train data.csv --encoding klingon", 1, "not a known encoding"),
         ("train data.csv --drop 50", 2, "'50' is not a share"),
         ("train data.csv --seed -1", 2, "'-1' is not a whole number"),
-        ("train data.csv --model ensemble --max-epochs 3", 1, "does not apply to the ensemble"),
         ("train data.csv --class-weight rare=3", 1, "not 'rare=3'. The labels are"),
         ("train data.csv --class-weight =1+1=0", 1, "above 0"),
         ("predict model.npz data.csv --coverage 0.9", 1, "is for a regressor"),
@@ -261,7 +300,7 @@ def test_a_mistake_is_one_line_before_any_training(run, monkeypatch, command, st
         monkeypatch.setattr(kind, "fit", lambda *_, **__: pytest.fail("Training started."))
     os.symlink("data.csv", "link.csv")
     before = files()
-    err = run(command, status).err
+    err = run(f"{command} --overwrite", status).err
     assert re.fullmatch(rf"fastsde: error: .*{re.escape(message)}.*\n", err)
     assert files() == before
 

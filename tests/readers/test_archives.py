@@ -140,3 +140,49 @@ def test_only_the_archives_names_are_downloaded_and_only_once(downloads):
     with pytest.raises(FileNotFoundError, match=r"no file Wine\.csv"):
         read("Wine.csv")
     assert downloads == ["Coffee", "Wine"]
+
+
+TSF = """\
+# Caf\xe9 sales
+@relation Sample
+@attribute series_name string
+@attribute state string
+@attribute start_timestamp date
+@frequency monthly
+@horizon 2
+@missing true
+@equallength false
+@data
+T1:NSW:2020-01-31 00-00-00:1,?,3.5
+T2:VIC:1750-12-01 06-30-00:4,5,
+"""
+
+
+@pytest.mark.parametrize(
+    ("frequency", "first", "second"),
+    [
+        ("monthly", "2020-03-31", "1751-01-01 06:30"),
+        ("quarterly", "2020-07-31", "1751-03-01 06:30"),
+        ("yearly", "2022-01-31", "1751-12-01 06:30"),
+        ("weekly", "2020-02-14", "1750-12-08 06:30"),
+        ("half_hourly", "2020-01-31 01:00", "1750-12-01 07:00"),
+        ("4_seconds", "2020-01-31 00:00:08", "1750-12-01 06:30:04"),
+    ],
+)
+def test_a_tsf_file_has_names_and_dates(load, frequency, first, second):
+    X, _ = load(TSF.replace("monthly", frequency).encode("cp1252"), ".tsf", unlabelled=True)
+    np.testing.assert_array_equal(X["dim_0"], [1, NAN, 3.5, 4, 5])
+    assert X.index[2::2].tolist() == [("T1", pd.Timestamp(first)), ("T2", pd.Timestamp(second))]
+
+
+def test_other_tsf_files(load):
+    X, _ = load(TSF.replace("T2", "T1").replace("@frequency monthly", ""), ".tsf", unlabelled=True)
+    assert X.index[2:4].tolist() == [("T1/NSW", 2), ("T1/VIC", 0)]
+    for contents, message in [
+        (TSF, "it has no labels"),
+        (TSF.replace(":VIC", ""), "line 12 has 2 colons"),
+        (TSF.replace("monthly", "often"), "@frequency 'often'"),
+        (TSF.replace("3.5", "x"), "line 11: 'x'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load(contents, ".tsf")

@@ -73,8 +73,18 @@ def test_times_may_be_durations(load):
         load(with_times("1 days 23:00:00", "0 days 00:07:00"))[0].index.unique(1).tolist()
         == expected
     )
-    with pytest.warns(UserWarning, match="'00:07' is read as hours and minutes"):
-        assert load(with_times("00:07", "47:00"))[0].index.unique(1).tolist() == expected
+    X, _ = load(with_times("00:07", "47:00"), durations="h:m")
+    assert X.index.unique(1).tolist() == expected
+
+
+def test_a_short_duration_is_not_guessed(load):
+    contents = semicolons("1:30", "-0:45", "1:00:10")
+    with pytest.raises(
+        ValueError, match=r"line 2.*'1:30' could count hours or minutes.*--durations"
+    ):
+        load(contents)
+    assert load(contents, durations="h:m")[0]["x"].tolist() == [5400, -2700, 3610]
+    assert load(contents, durations="m:s")[0]["x"].tolist() == [90, -45, 3610]
 
 
 def test_a_table_of_readings_may_have_columns_too_and_lack_a_variable(load):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from sktime.datatypes import check_is_mtype
 
-from fastsde.readers import read, text
+from fastsde.readers import cells, read, text
 from tests.readers.samples import (
     CSV,
     FLAT,
@@ -301,6 +301,6 @@ def test_labels_may_be_numbers_or_absent(load):
 
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_CELLS"])
 def test_size_limits(load, monkeypatch, limit):
-    monkeypatch.setattr(text, limit, 20)
+    monkeypatch.setattr(text if limit == "MAX_BYTES" else cells, limit, 20)
     with pytest.raises(ValueError, match=r"limit (is|of) 20"):
         load(CSV)

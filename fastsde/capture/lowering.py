@@ -235,8 +235,6 @@ class Lowering:
             return self._vmap(value, name == "enter_vmap", *args)
         if name == "grad":
             return self._gradient(value, call, *args, **kwargs)
-        if name in DRAWS and self._vmap_levels:
-            raise NotFusableError("may share its mask between rows under vmap", "Apply it outside.")
         if is_free or (name in DRAWS and args[0].axis is None):
             args = (self._with_rows(args[0]), *args[1:])
         if name in _SAME_ELEMENTS:

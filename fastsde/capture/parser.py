@@ -50,6 +50,7 @@ class Parser:
         self._stale: set[Value] = set()
         # Values made from a tensor before it was told to require a gradient.
         self._early: set[Value] = set()
+        self._thawed: set[Value] = set()
         # Whether gradients were off before they were last switched.
         self._was_off = False
         kinds = (Depends.TIME, Depends.STATE, Depends.STATE)[: structure.input_count]
@@ -169,7 +170,9 @@ class Parser:
         elif depends:
             if not all([*call.args[1:], *call.kwargs.values()]):
                 raise _Refused("switches a gradient off in place", "Use .detach().")
-            users = (v for v in self._trace.values if v.call and call.args[0] in v.call.inputs())
+            earlier = [] if call.args[0] in self._thawed else self._trace.values
+            self._thawed.add(call.args[0])
+            users = (v for v in earlier if v.call and call.args[0] in v.call.inputs())
             self._early.update(v for v in users if v.call and v.call.name != "detach")
 
     def _escape(self, call: Call, depends: Depends) -> None:

@@ -56,7 +56,7 @@ MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 _STORES = (*MODULE_STORES, *MODULE_HOOKS, "_compiled_call_impl")
 _NUMPY_RANDOM = np.random.rand.__self__  # type: ignore[attr-defined]
 _PYTHON_RANDOM = random.random.__self__  # type: ignore[attr-defined]
-BUFFERS = (bytearray, array.array, ctypes.c_int.__mro__[-2])
+BUFFERS: tuple[Any, ...] = (bytearray, array.array, ctypes.c_int.__mro__[-2])
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -261,17 +261,12 @@ class Reach:
             self._namespace(space, space, label)
         else:
             self.holders.append(Holder(dict.copy, space, label))
-            if not SCALARS.issuperset(
-                map(type, map(space.get, keys := space.keys() - MODULE_KEYS))
-            ):
+            keys = space.keys() - MODULE_KEYS
+            if not SCALARS.issuperset(map(type, map(space.get, keys))):
                 self._follow({key: space[key] for key in sorted(keys)})
         # The user's code may add to an empty store.
-        stores = filter(space.get, _STORES)
-        for store in (
-            dict.fromkeys([*filter(space.__contains__, MODULE_STORES), *stores])
-            if is_named
-            else stores
-        ):
+        always = filter(space.__contains__, MODULE_STORES if is_named else ())
+        for store in dict.fromkeys([*always, *filter(space.get, _STORES)]):
             entries = space[store]
             if is_named and store == "_modules":
                 self._namespace(entries, entries, label)

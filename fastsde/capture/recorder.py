@@ -34,6 +34,7 @@ from fastsde.torch_internals import (
     is_forward_grad_enabled,
     is_wrapper,
     level_of,
+    transforms_active,
     tree_leaves,
     unwrap_once,
 )
@@ -334,7 +335,11 @@ class Recorder(TorchFunctionMode):
         if in_place and args and isinstance(args[0], Tensor):
             overwritten = self._before_write(name, args[0], effects.increment(name, args, kwargs))
         if name in DRAWS:
-            self._draws = True
+            self._draws, wrappers = True, [pair[1] for pair in self._within.values()]
+            if transforms_active() and (not wrappers or any(map(is_batched, wrappers))):
+                self.refuse(
+                    name, "may share its draws between rows under vmap", "Apply it outside."
+                )
             with self.generators.drawing() if self.generators else contextlib.nullcontext():
                 return func(*args, **kwargs), overwritten
         if is_pure:

@@ -510,6 +510,15 @@ def test_an_unfused_adjoint_keeps_one_node_for_each_piece():
     assert len(nodes) < 40
 
 
+@pytest.mark.parametrize("mixes", [0, 1])
+def test_the_adjoint_after_a_long_watch(mixes):
+    def drift(s, t, y):
+        return s.layer(y).tanh() * math.cos(t) - (y.mean(0) if mixes and float(t) > 0.9 else y)
+
+    CACHE.clear()
+    assert_equals_torchsde(Custom(drift), solve=fastsde.sdeint_adjoint, dt=1 / STEPS)
+
+
 def test_no_bytecode_is_read_and_no_hook_is_set():
     hooks = re.compile(r"\bimport dis\b|\bfrom dis\b|co_code|setprofile|settrace|sys\.monitoring")
     sources = Path(fastsde.__file__).parent.rglob("*.py")

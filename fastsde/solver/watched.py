@@ -18,13 +18,14 @@ from fastsde.errors import NotFusableError, NotWorthFusingError
 from fastsde.precision import without_autocast
 from fastsde.schemes.calls import call_names, distinct_calls, times_of_calls
 from fastsde.solver import pieces
+from fastsde.solver.adjoint import recomputed
 from fastsde.solver.compile import Record
 from fastsde.solver.grid import Grid
 from fastsde.solver.problem import Problem
 from fastsde.solver.scout import Heard, Scout
 from fastsde.solver.single_thread import one_thread
 from fastsde.solver.stepwise import Stepwise
-from fastsde.solver.stretches import Trust, extent, record_of
+from fastsde.solver.stretches import WATCHED_STEPS, Trust, extent, record_of
 from fastsde.torch_internals import unseen_by_checkpoints
 
 _MAX_STRETCHES = 33
@@ -185,9 +186,20 @@ class Watched:
 
         self._count(offset + step.first_step, 1)
         functions = {n: functools.partial(call, n) for n in self.problem.equation.functions}
+        take = self._stepwise().take_steps
+        run: pieces.Piece = functools.partial(take, functions, step, noise)
+        if self.problem.save_memory and self._grad_enabled and step.first_step >= WATCHED_STEPS:
+            # So long a watch must not keep its graph. Only the first run of a step is watched.
+            plain, first = self.problem.equation.functions, [functions]
+            run = functools.partial(
+                recomputed,
+                lambda x: take(first.pop() if first else plain, step, noise, x),
+                plain.values(),
+                [],
+            )
         gradients = torch.set_grad_enabled(self._grad_enabled)
         with gradients, without_autocast(states[0]), unseen_by_checkpoints(), one_thread():
-            solution = self._stepwise().take_steps(functions, step, noise, self._shaped(states))
+            solution = run(self._shaped(states))
         return *solution, [stages[position] for position in self._positions]
 
     def _trust(self, stages: list[Stage], steps: int) -> Trust:

@@ -13,7 +13,8 @@ from fastsde import GSDE, LSDE, NeuralSDE
 from fastsde.backends import operators
 from fastsde.cache import CACHE
 from fastsde.solver.fused import Fused
-from fastsde.solver.sdeint import Arguments, check
+from fastsde.solver.sdeint import arguments as sdeint_arguments
+from fastsde.solver.sdeint import check
 from tests.sdes import Custom, initial_state
 from tests.support import assert_matches, assert_same_solve, model_with_path, values_and_gradients
 
@@ -35,7 +36,7 @@ def _fresh_compiler():
 
 def test_opcheck(memory):
     sde, y0, _, times = model_with_path(GSDE)
-    problem = check(Arguments(sde, y0, times, method="euler", dt=0.2))
+    problem = check(sdeint_arguments(sde, y0, times, method="euler", dt=0.2))
     fused = Fused(problem, y0.shape[1], "cpu")
     (piece,) = fused.prepare(problem.equation.known, problem.grid, True)
     step, _, grid = piece
@@ -224,3 +225,51 @@ def test_the_result_may_be_changed_in_place(sde_and_y0):
         lambda: 2 * fastsde.sdeint(sde, y0, seed=1, **SOLVE),
         [y0],
     )
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_takes_any_batch_and_can_be_trained(strict):
+    sde, _, coeffs, times = model_with_path(GSDE)
+    shapes = {"coeffs": {0: torch.export.Dim("batch", max=4096)}, "times": None, "seed": None}
+    exported = torch.export.export(
+        sde, (coeffs.detach(), times), {"seed": 1}, dynamic_shapes=shapes, strict=strict
+    )
+    torch.export.save(exported, file := io.BytesIO())
+    module = torch.export.load(file).module()
+    for batch in (3, 70):
+        coeffs = model_with_path(GSDE, batch)[2]
+        assert_same_solve(
+            *(lambda m=m, c=coeffs: m(c, times, seed=1) for m in (module, sde)), [coeffs]
+        )
+    with torch.inference_mode():
+        assert_matches(module(coeffs, times, seed=1), sde(coeffs, times, seed=1))
+
+
+def test_a_compiled_training_step_never_compiles_the_solver(sde_and_y0):
+    sde, y0 = sde_and_y0
+    files = set()
+
+    def note_files(graph, inputs):
+        files.update(str(node.meta.get("stack_trace")) for node in graph.graph.nodes)
+        return graph
+
+    @torch.compile(backend=note_files)
+    def step():
+        fastsde.sdeint(sde, y0, **SOLVE).square().mean().backward()
+
+    step(), step()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(), step()
+    assert files
+    assert not any("backends" in file for file in files)
+
+
+def test_a_vectorised_jacobian(sde_and_y0):
+    sde, y0 = sde_and_y0
+
+    def jacobian(vectorize):
+        return torch.autograd.functional.jacobian(
+            lambda y: fastsde.sdeint(sde, y, seed=1, **SOLVE)[-1], y0, vectorize=vectorize
+        )
+
+    assert_matches(jacobian(True), jacobian(False))

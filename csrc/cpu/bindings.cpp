@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstdlib>
 #include <string>
 
 #include "cpu/engine.h"
@@ -59,6 +60,8 @@ PYBIND11_MODULE(_cpu, module) {
 
     py::class_<OwnedCode>(module, "Code", py::module_local())
         .def(py::init<Integers, Integers, Integers, int32_t, int32_t>());
+    // os.environ takes as long to say that a variable is not set as the engine takes for a step.
+    module.def("chosen_set", [] { return std::getenv("FASTSDE_ISA"); });
     module.def("solve", &cpu::call_solve);
     module.def("jump", &cpu::call_jump);
     module.def("spin", &cpu::call_spin);

@@ -79,7 +79,7 @@ class CpuBackend:
 def for_device(device: torch.device) -> CpuBackend:
     if device.type != "cpu":
         raise KernelUnavailableError(f"the cpu backend cannot take tensors on {device}")
-    return _backend(os.environ.get("FASTSDE_ISA"), torch.get_num_threads())
+    return _backend(_cpu.chosen_set(), torch.get_num_threads())
 
 
 @functools.cache

@@ -61,10 +61,15 @@ class CpuKernels(Kernels):
         values = described((*inputs, *fixed[: wiring.time_start]), alive)
         values += [NOTHING] * (len(fixed) - wiring.time_start)
         for whole, column, width in wiring.blocks.values():
-            address, _, rows, columns, *strides = values[whole]
-            if column + width > columns:
-                raise ValueError("A weight has fewer columns than its layer has inputs.")
-            values.append((address + column * self._itemsize, 2, rows, width, *strides))
+            address, rank, rows, *rest = values[whole]
+            if column + width > rest[rank - 2]:
+                raise ValueError("An array has fewer columns than the program reads.")
+            address += column * self._itemsize
+            values.append(
+                (address, 2, rows, width, rest[1], 1)
+                if rank == 2
+                else (address, 3, rest[0], rows, width, rest[3], rest[2], 1)
+            )
         for offset, rest in self._tables:
             values.append((tables + offset, *rest))
         return values

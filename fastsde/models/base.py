@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import operator
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -16,8 +15,8 @@ from fastsde.models.design import KINDS, STACKS, Design
 from fastsde.precision import working_dtype
 from fastsde.program.symbols import Symbol
 from fastsde.schemes.base import Functions, Rows
+from fastsde.single_thread import one_thread
 from fastsde.solver import equation, problem
-from fastsde.solver.single_thread import one_thread
 from fastsde.torch_internals import FAULT, GLOBAL_HOOKS, MODULE_HOOKS
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "silu", "gelu", "elu", "softplus")
@@ -38,8 +37,6 @@ _DYNAMICS = (
 )
 
 _PLAIN = (nn.Parameter, Tensor)
-_PLAIN_LAYERS = set(itertools.product([2], _PLAIN, (*_PLAIN, type(None))))
-_own_hooks, _global_hooks = operator.itemgetter(*MODULE_HOOKS), operator.itemgetter(*GLOBAL_HOOKS)
 
 
 class _Lent(threading.local):
@@ -59,7 +56,7 @@ class ControlledSDE(nn.Module):
     sde_type = "ito"
     # The name and methods of our class, which a user's subclass inherits.
     _kind: ClassVar[str]
-    _as_shipped: ClassVar[list[Any]]
+    _as_shipped: ClassVar[list[tuple[str, Any]]]
     _default_method: ClassVar[str] = "euler"
     _drift_sees_time: ClassVar[bool] = True
 
@@ -67,7 +64,7 @@ class ControlledSDE(nn.Module):
         super().__init_subclass__(**kwargs)
         if cls.__module__.startswith("fastsde."):
             cls._kind, KINDS[cls.__name__] = cls.__name__, cls
-            cls._as_shipped = [getattr(cls, name, None) for name in _DYNAMICS]
+            cls._as_shipped = [(name, getattr(cls, name, None)) for name in _DYNAMICS]
 
     def __init__(
         self,
@@ -256,23 +253,21 @@ class ControlledSDE(nn.Module):
     def _as_parts(self) -> tuple[Design, list[Tensor]] | None:
         """Its design and weights, if f and g are ours and its layers are plain and unwatched."""
         kind, own = type(self), self.__dict__
-        is_ours = own.keys().isdisjoint(_DYNAMICS) and own["_modules"].keys().isdisjoint(_DYNAMICS)
-        if not is_ours or [getattr(kind, name, None) for name in _DYNAMICS] != self._as_shipped:
-            return None
-        if FAULT or self.noise_type != "diagonal" or any(_global_hooks(vars(nn.modules.module))):
+        modules = own["_modules"]
+        for name, method in self._as_shipped:
+            if name in own or name in modules or getattr(kind, name, None) is not method:
+                return None
+        is_watched = _has_hooks(vars(nn.modules.module), GLOBAL_HOOKS)
+        if FAULT or is_watched or self.noise_type != "diagonal":
             return None
         weights: list[Tensor] = []
         facts: list[Any] = [self._kind, self.sde_type]
         for stack in STACKS:
             has_bias = []
-            for layer in own["_modules"][stack]._modules.values() if stack in self._modules else ():
-                space = layer.__dict__
-                if type(layer) is not nn.Linear or "forward" in space or any(_own_hooks(space)):
+            for layer in modules[stack]._modules.values() if stack in modules else ():
+                if not _is_plain_linear(layer):
                     return None
-                parameters = space["_parameters"]
-                weight, bias = parameters.get("weight"), parameters.get("bias", 0)
-                if (len(parameters), type(weight), type(bias)) not in _PLAIN_LAYERS:
-                    return None
+                weight, bias = layer._parameters["weight"], layer._parameters["bias"]
                 weights += [weight] if bias is None else [weight, bias]
                 has_bias.append(bias is not None)
             facts.append(tuple(has_bias))
@@ -280,7 +275,7 @@ class ControlledSDE(nn.Module):
             if (sigma := self._parameters.get("sigma")) is None:
                 return None
             weights.append(sigma)
-        facts += map(own.get, _SETTINGS)
+        facts += [own.get(name) for name in _SETTINGS]
         return Design(*facts), weights
 
     def __getstate__(self) -> dict[str, Any]:
@@ -289,6 +284,21 @@ class ControlledSDE(nn.Module):
         if self._path is not None:
             state["_path"] = self._path._replace(coeffs=self._path.coeffs.detach())
         return state
+
+
+def _has_hooks(space: dict[str, Any], names: tuple[str, ...]) -> bool:
+    return bool(space[names[0]] or space[names[1]] or space[names[2]] or space[names[3]])
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    own = layer.__dict__
+    if type(layer) is not nn.Linear or "forward" in own or _has_hooks(own, MODULE_HOOKS):
+        return False
+    parameters = own["_parameters"]
+    weight, bias = parameters.get("weight"), parameters.get("bias", 0)
+    is_plain = type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN)
+    # torch.export puts stand-ins in their place.
+    return len(parameters) == 2 and (is_plain or torch.compiler.is_exporting())
 
 
 def as_time(t: Tensor | float) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastsde.device_tables import moved
-from fastsde.program.symbols import Symbol
+from fastsde.program.symbols import Symbol, column_blocks
 from fastsde.schemes.base import Rows
 from fastsde.solver import grid
 
@@ -45,8 +45,7 @@ class ControlPath(NamedTuple):
         if isinstance(z, Symbol):
             square = s * s
             basis = torch.stack([torch.ones_like(s), s, square / 2, square * s / 3], -1)
-            return z.tracer.lookup(
-                interval, basis[:, None], self.coeffs.transpose(0, 1).chunk(4, -1)
-            )
+            terms = column_blocks(self.coeffs, (self.coeffs.shape[-1] // 4,) * 4)
+            return z.tracer.lookup(interval, basis[:, None], terms)
         a, b, two_c, three_d = self.coeffs[:, interval].to(z.dtype).chunk(4, -1)
         return a + (b + (two_c / 2 + three_d * (s / 3)) * s) * s

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from fastsde import device_tables
+from fastsde.single_thread import one_thread
 from fastsde.torch_internals import base_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -105,6 +106,7 @@ class Prologue:
         kept = [name for line in early for name in line.results if name in read_late]
         self._early = _function([inputs[i] for i in self._grid], early, kept, space)
         self._late = _function([*inputs, *kept], late, outputs, space)
+        self._computes = bool(late)
         self._compared = [position for position in self._grid if position]
         self._identity = object()
         self.size = sum(4 * len(line.code) + 500 for line in early + late)
@@ -120,13 +122,16 @@ class Prologue:
             compared = [_contents(inputs[position], inputs[1]) for position in self._compared]
             key = None if None in compared else (self._identity, grid_key, *compared)
             kept = key and device_tables.recall(key)
-        if kept is None:
-            own = (inputs[position] for position in self._grid)
-            # Copies, since a result may be a view of its input.
-            kept = self._early(*(x.clone() if isinstance(x, Tensor) else x for x in own))
-            if key:
-                device_tables.keep(key, kept, kept)
-        return self._late(*inputs, *kept)
+        if kept is not None and not self._computes:
+            return self._late(*inputs, *kept)
+        with one_thread():
+            if kept is None:
+                own = (inputs[position] for position in self._grid)
+                # Copies, since a result may be a view of its input.
+                kept = self._early(*(x.clone() if isinstance(x, Tensor) else x for x in own))
+                if key:
+                    device_tables.keep(key, kept, kept)
+            return self._late(*inputs, *kept)
 
 
 def _contents(item: Any, steps: int) -> Any:

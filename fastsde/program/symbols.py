@@ -342,8 +342,9 @@ def linear(x: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:
 
 
 @as_one_call
-def column_blocks(weight: Tensor, widths: tuple[int, ...]) -> Sequence[Tensor]:
-    return weight.split_with_sizes(widths, 1)
+def column_blocks(whole: Tensor, widths: tuple[int, ...]) -> Sequence[Tensor]:
+    """Views of a weight, or of series (batch, knots, columns) with the knots first."""
+    return (whole.transpose(0, 1) if whole.dim() == 3 else whole).split_with_sizes(widths, -1)
 
 
 def _fold(tracer: Tracer, second: Tensor, first: Tensor) -> Tensor:

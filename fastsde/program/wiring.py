@@ -13,6 +13,8 @@ from fastsde.program.prologue import Name, Writer, as_one_call
 from fastsde.program.symbols import column_blocks, with_unit_stride
 from fastsde.program.time_program import TimeProgram
 
+_column_blocks = inspect.unwrap(column_blocks)
+
 
 class Wiring:
     """Arrays are slots in one list of values, which holds, in order:
@@ -59,7 +61,7 @@ class Wiring:
         """All but the time program's results."""
         values = [*map(with_unit_stride, inputs), *fixed]
         for whole, widths, _ in self._splits:
-            values += values[whole].split_with_sizes(widths, 1)
+            values += _column_blocks(values[whole], widths)
         return values
 
     def inputs_behind(self, slots: Collection[int]) -> list[int]:
@@ -135,10 +137,12 @@ def wire(
     splits: dict[Name, tuple[Name, tuple[int, ...]]] = {}
     for name in names:
         call = writer.late_call(name)
-        if name and call and call.function is inspect.unwrap(column_blocks):
-            beside = writer.results_beside(name)
-            if all(names.count(block) <= 1 for block in beside):
-                splits[beside[0]] = call.args
+        if name and call and call.function is _column_blocks:
+            beside, whole = writer.results_beside(name), writer.value(call.args[0])
+            # Only a weight's gradient may lie within a larger one.
+            fits = whole.dim() == 2 or not whole.requires_grad
+            if fits and all(names.count(block) <= 1 for block in beside):
+                splits[beside[0]] = call.args[0], tuple(map(int, call.args[1]))
     blocks = [block for first in splits for block in writer.results_beside(first)]
     is_input = [not (writer.is_early(name) or name in blocks) for name in names]
     inputs = [*itertools.compress(names, is_input), *(whole for whole, _ in splits.values())]

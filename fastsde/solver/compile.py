@@ -18,7 +18,7 @@ from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM, Tracer
 from fastsde.program.time_program import translate
 from fastsde.program.wiring import wire
 from fastsde.schemes.base import Field, Functions, Scheme, Step
-from fastsde.solver.single_thread import one_thread
+from fastsde.single_thread import one_thread
 from fastsde.solver.solver import Solver
 from fastsde.torch_internals import unseen_by_checkpoints
 

@@ -13,7 +13,7 @@ from fastsde.program.graph import Program
 from fastsde.program.plan import make_plan
 from fastsde.solver.grid import Grid
 from fastsde.solver.rehearsal import rehearse
-from fastsde.solver.sdeint import LOG_ODE, Arguments, Times, check
+from fastsde.solver.sdeint import LOG_ODE, Times, arguments, check
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,7 @@ class Explanation:
 
 def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **kwargs: Any) -> Explanation:
     """Takes sdeint's arguments. It solves nothing, and undoes what its calls of f and g change."""
-    known = {name: value for name, value in kwargs.items() if name in Arguments._fields}
-    given = Arguments(sde, y0, ts, *args, **known)
+    given = arguments(sde, y0, ts, *args, **kwargs)
     problem = check(given)
     if given.method == "log_ode":
         return Explanation(

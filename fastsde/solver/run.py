@@ -1,7 +1,7 @@
 """A checked problem's way to its solution: the choice of a stepper, and of the steps."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from fastsde.program.rows import MAX_WIDTH
 from fastsde.schemes.calls import call_names
 from fastsde.solver import adaptive
 from fastsde.solver.fused import Fused
-from fastsde.solver.grid import Grid
 from fastsde.solver.noise import Noise
 from fastsde.solver.problem import Problem
 from fastsde.solver.reporting import report
@@ -68,7 +67,7 @@ def stepper_for(
     else:
         return Watched(problem, kernel, refuse, must_pay)
     if not is_stepped:
-        return Known(problem, channels, kernel(channels), refuse)
+        return Known(problem, channels, kernel(channels))
     if obstacle and problem.has_work_to_fuse:
         refuse(obstacle)
     return Stepwise(problem, channels, is_repeatable=bool(equation.known))
@@ -103,26 +102,12 @@ class Known:
     draws = False
     # A search for adaptive steps keeps no tape, so gradients take a second pass.
     prefers_two_passes = True
+    steps_taken = 0
 
-    def __init__(
-        self,
-        problem: Problem,
-        channels: int,
-        kernel: Any,
-        refuse: Callable[[NotFusableError], None],
-    ) -> None:
-        self._problem, self.channels, self.steps_taken = problem, channels, 0
-        self._kernel, self._refuse = kernel, refuse
+    def __init__(self, problem: Problem, channels: int, kernel: Any) -> None:
+        self.channels, self._problem = channels, problem
+        self.advance = functools.partial(kernel.advance, problem.equation.known)
 
     def first_states(self) -> list[Tensor]:
         with without_autocast(self._problem.y0):
             return self._problem.working_states(self._problem.first_states(self.channels))
-
-    def advance(
-        self, grid: Grid, states: Sequence[Tensor], noise: Noise
-    ) -> tuple[Tensor, list[Tensor]]:
-        try:
-            return self._kernel.advance(self._problem.equation.known, grid, states, noise)
-        except NotFusableError as error:
-            self._refuse(error)
-        return Stepwise(self._problem, self.channels, True).advance(grid, states, noise)

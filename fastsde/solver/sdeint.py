@@ -1,7 +1,9 @@
 """`sdeint` and `sdeint_adjoint`, with torchsde's signatures."""
 
+import inspect
+import types
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +31,8 @@ LOG_ODE = "method='log_ode' needs full Levy areas"
 Times = Tensor | Sequence[float]
 Scalar = float | Tensor
 Options = Mapping[str, Any] | None
+# Those of `sdeint` or `sdeint_adjoint`, by name.
+Arguments = types.SimpleNamespace
 
 
 def sdeint(
@@ -62,11 +66,7 @@ def sdeint(
             operations. "auto" fuses where it can, and gives a FallbackWarning where it cannot.
         seed: Fixes the noise when there is no `bm`. By default it is drawn from torch's generator.
     """
-    solver = (method, dt, adaptive, rtol, atol, dt_min, options)
-    given = Arguments(
-        sde, y0, ts, bm, *solver, names, logqp, extra, extra_solver_state, backend, seed
-    )
-    return _solve(given, None, unused_kwargs)
+    return _solve(Arguments(**locals()), False)
 
 
 def sdeint_adjoint(
@@ -102,46 +102,14 @@ def sdeint_adjoint(
     tensor that f and g use, or those of `adjoint_params` alone if that is given. The other
     `adjoint_*` arguments matter only with `method="log_ode"`, which is handed to torchsde.
     """
-    solver = (method, dt, adaptive, rtol, atol, dt_min, options)
-    given = Arguments(
-        sde, y0, ts, bm, *solver, names, logqp, extra, extra_solver_state, backend, seed
-    )
-    parameters = None if adjoint_params is None else tuple(adjoint_params)
-    adjoint = AdjointArguments(
-        adjoint_method, adjoint_adaptive, adjoint_rtol, adjoint_atol, adjoint_options, parameters
-    )
-    return _solve(given, adjoint, unused_kwargs)
+    return _solve(Arguments(**locals()), True)
 
 
-class Arguments(NamedTuple):
-    """Those that `sdeint` and `sdeint_adjoint` share."""
-
-    sde: Any
-    y0: Tensor
-    ts: Times
-    bm: Any = None
-    method: str | None = None
-    dt: Scalar = DEFAULT_DT
-    adaptive: bool = False
-    rtol: Scalar = 1e-5
-    atol: Scalar = 1e-4
-    dt_min: Scalar = 1e-5
-    options: Options = None
-    names: Mapping[str, str] | None = None
-    logqp: bool = False
-    extra: bool = False
-    extra_solver_state: Sequence[Tensor] | None = None
-    backend: str = "auto"
-    seed: int | None = None
-
-
-class AdjointArguments(NamedTuple):
-    adjoint_method: str | None
-    adjoint_adaptive: bool
-    adjoint_rtol: Scalar
-    adjoint_atol: Scalar
-    adjoint_options: Options
-    adjoint_params: tuple[Tensor, ...] | None
+def arguments(*args: Any, **kwargs: Any) -> Arguments:
+    """What `sdeint` would make of these."""
+    bound = inspect.signature(sdeint).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return Arguments(**bound.arguments)
 
 
 def check(given: Arguments, save_memory: bool = False) -> Problem:
@@ -180,21 +148,24 @@ def check(given: Arguments, save_memory: bool = False) -> Problem:
 
 # The grid depends on the values of ts, and a record on running f and g: neither can be traced.
 @never_compiled
-def _solve(given: Arguments, adjoint: AdjointArguments | None, unused: Mapping[str, Any]) -> Any:
-    if unused:
-        warn(f"sdeint: Unexpected arguments {unused}")
-    task = check(given, save_memory=adjoint is not None)
+def _solve(given: Arguments, is_adjoint: bool) -> Any:
+    if given.unused_kwargs:
+        warn(f"sdeint: Unexpected arguments {given.unused_kwargs}")
+    task = check(given, save_memory=is_adjoint)
     if task.grid.steps > _SUSPICIOUS_STEPS and given.dt is DEFAULT_DT and not given.adaptive:
         message = f"This solve takes {task.grid.steps:,} steps at the default dt={DEFAULT_DT}."
         warn_once(given.sde, f"{message} Pass a dt that suits ts.", UserWarning)
-    parameters = [] if adjoint is None else _adjoint_parameters(given.sde, adjoint.adjoint_params)
+    is_listed = is_adjoint and given.adjoint_params is not None
+    if is_listed:
+        given.adjoint_params = tuple(given.adjoint_params)
+    parameters = _adjoint_parameters(given.sde, given.adjoint_params) if is_adjoint else []
     if given.method == "log_ode":
-        return _hand_over(given, adjoint, task, parameters)
+        return _hand_over(given, is_adjoint, task, parameters)
     if parameters and torch.is_grad_enabled() and not is_transformed():
         # A lazy one has no shape until f is called.
         shaped = [tensor for tensor in parameters if not torch.nn.parameter.is_lazy(tensor)]
         task = task._replace(y0=_WithZeroGradients.apply(task.y0, *shaped))
-    if adjoint and adjoint.adjoint_params is not None and _leaves_out(task, parameters):
+    if is_listed and _leaves_out(task, parameters):
         trajectory, extra_state = adjoint_of.only_for(
             parameters,
             lambda states: run.solve(
@@ -238,20 +209,17 @@ class _WithZeroGradients(torch.autograd.Function):
         return cotangent, *map(torch.zeros_like, ctx.parameters)
 
 
-def _hand_over(
-    given: Arguments, adjoint: AdjointArguments | None, task: Problem, parameters: list[Tensor]
-) -> Any:
+def _hand_over(given: Arguments, is_adjoint: bool, task: Problem, parameters: list[Tensor]) -> Any:
     report(given.sde, given.backend, NotFusableError(LOG_ODE), "Solving with torchsde")
-    arguments = {
-        name: value for name, value in given._asdict().items() if name not in ("backend", "seed")
-    }
+    ours = ("backend", "seed", "unused_kwargs")
+    theirs = {name: value for name, value in vars(given).items() if name not in ours}
     y0, times = task.y0, task.grid.on_host.times
     if given.bm is None and task.grid.steps:
         # torchsde would seed its own from NumPy, out of reach of `seed` and torch.manual_seed.
         seed = int(seeding.random_seed(y0.device) if task.seed is None else task.seed)
         channels = {"diagonal": y0.shape[1], "scalar": 1}.get(task.equation.noise_type)
         size = (len(y0), channels or task.equation.check_by_calling(task.first_time(), y0, None))
-        arguments["bm"] = brownian.seeded(
+        theirs["bm"] = brownian.seeded(
             seed,
             float(times[0]),
             float(times[-1]),
@@ -260,11 +228,11 @@ def _hand_over(
             y0.device,
             levy_area_approximation="foster",
         )
-    if adjoint is None:
-        return torchsde_sdeint(**arguments)
+    if not is_adjoint:
+        return torchsde_sdeint(**theirs)
     if _leaves_out(task, parameters):
         message = (
             "f or g uses a tensor that is not in adjoint_params, so log_ode gives it no gradient."
         )
         warn_once(given.sde, f"{message} Add it, or use sdeint.", UserWarning)
-    return torchsde_sdeint_adjoint(**arguments, **adjoint._asdict())
+    return torchsde_sdeint_adjoint(**theirs)

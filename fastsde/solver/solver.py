@@ -14,7 +14,6 @@ from fastsde.program.prologue import Prologue
 from fastsde.program.symbols import FIRST_FREE_STREAM
 from fastsde.program.wiring import Wiring
 from fastsde.solver.grid import Grid
-from fastsde.solver.single_thread import one_thread
 from fastsde.torch_internals import is_untraced
 
 # Combinations of backend, batch size, number of steps and frozen inputs.
@@ -88,8 +87,7 @@ class Solver:
         self, prologue: Prologue, inputs: Sequence[Any], grid: Grid, batch: int
     ) -> list[Tensor]:
         try:
-            with one_thread():
-                return prologue(grid.signature, grid.times, grid.steps, batch, *inputs)
+            return prologue(grid.signature, grid.times, grid.steps, batch, *inputs)
         except (RuntimeError, IndexError) as error:
             if not self._is_users or isinstance(error, torch.OutOfMemoryError):
                 raise

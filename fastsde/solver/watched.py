@@ -17,13 +17,13 @@ from fastsde.capture.watcher import Watcher
 from fastsde.errors import NotFusableError, NotWorthFusingError
 from fastsde.precision import without_autocast
 from fastsde.schemes.calls import call_names, distinct_calls, times_of_calls
+from fastsde.single_thread import one_thread
 from fastsde.solver import pieces
 from fastsde.solver.adjoint import recomputed
 from fastsde.solver.compile import Record
 from fastsde.solver.grid import Grid
 from fastsde.solver.problem import Problem
 from fastsde.solver.scout import Heard, Scout
-from fastsde.solver.single_thread import one_thread
 from fastsde.solver.stepwise import Stepwise
 from fastsde.solver.stretches import WATCHED_STEPS, Trust, extent, record_of
 from fastsde.torch_internals import unseen_by_checkpoints

@@ -4,6 +4,7 @@ import array
 import builtins
 import functools
 import mmap
+import os
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,10 @@ class RemoteEngine:
             )
             name, vector_bytes, *self.opcodes = self._answer().split()
         self.vector_bytes = {name: int(vector_bytes)}
+
+    @staticmethod
+    def chosen_set():
+        return os.environ.get("FASTSDE_ISA")
 
     @staticmethod
     def Code(instructions, details, states, *counts):

@@ -5,6 +5,7 @@ import torchcde
 import torchsde
 
 from fastsde.backends import first_use, operators, tape_memory
+from fastsde.cache import Cache
 from fastsde.program.symbols import Tracer
 from fastsde.solver import grid
 
@@ -18,6 +19,12 @@ def skip_first_use_check(monkeypatch):
 
 def force_replay(monkeypatch):
     monkeypatch.setattr(tape_memory, "_budget", 0)
+
+
+def use_the_backends_methods(monkeypatch):
+    """Has CPU solves pass through `forward` and `backward`, as those on a GPU do."""
+    monkeypatch.delattr("fastsde.backends.cpu.CpuBackend.kernels")
+    monkeypatch.setattr("fastsde.solver.compile.CACHE", Cache(1 << 30))
 
 
 def assert_matches(actual, expected, what="value", tolerance=None):

@@ -10,6 +10,7 @@ from fastsde.backends import registry
 from fastsde.backends.cpu import CpuBackend, instruction_set
 from fastsde.precision import allows_tf32
 from tests.simulated import SimulatedBackend
+from tests.support import use_the_backends_methods
 
 CPU = torch.device("cpu")
 
@@ -43,6 +44,7 @@ def test_it_checks_the_cuda_backend_where_that_can_run(monkeypatch):
 
 def test_a_fault_in_recomputed_segments_is_named(monkeypatch):
     right = CpuBackend.forward
+    use_the_backends_methods(monkeypatch)
 
     def without_checkpoints(self, job, *rest):
         right(self, job, *rest)
@@ -84,6 +86,7 @@ def test_a_gpu_gets_every_check():
 @pytest.mark.parametrize("stage", ["forward", "backward"])
 def test_a_wrong_backend_fails(only_cpu, monkeypatch, capsys, stage, factor):
     right = getattr(CpuBackend, stage)
+    use_the_backends_methods(monkeypatch)
 
     def wrong(self, *arguments):
         right(self, *arguments)

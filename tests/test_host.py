@@ -12,13 +12,12 @@ from torch.overrides import TorchFunctionMode
 import fastsde
 from fastsde import GSDE, LNSDE, LSDE, NeuralSDE, device_tables
 from fastsde.backends import registry
-from fastsde.backends.cpu import CpuBackend
 from fastsde.backends.interface import Layout
 from fastsde.cache import Cache
 from fastsde.models.naive import DIFFUSIONS
 from fastsde.solver import grid
 from tests.sdes import Custom, assert_equals_torchsde, named
-from tests.support import assert_same_solve, model_with_path
+from tests.support import assert_same_solve, model_with_path, use_the_backends_methods
 
 META = torch.device("meta")
 # ATen operations that start no kernel.
@@ -274,8 +273,7 @@ TIME_NETWORKS = {
 @pytest.mark.parametrize("drift", named(TIME_NETWORKS))
 def test_networks_of_time_run_in_the_engine(drift, by_addresses, memory, monkeypatch):
     if not by_addresses:
-        monkeypatch.delattr(CpuBackend, "kernels")
-    monkeypatch.setattr("fastsde.solver.compile.CACHE", Cache(1 << 30))
+        use_the_backends_methods(monkeypatch)
     sde = Custom(drift)
     assert_equals_torchsde(sde, backend="cpu")
     ys = fastsde.sdeint(sde, torch.ones(3, 4).double(), [0, 1], dt=0.1, backend="cpu")

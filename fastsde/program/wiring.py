@@ -13,7 +13,7 @@ from fastsde.program.prologue import Name, Writer, as_one_call
 from fastsde.program.symbols import column_blocks, with_unit_stride
 from fastsde.program.time_program import TimeProgram
 
-_column_blocks = inspect.unwrap(column_blocks)
+_column_blocks, _as_array = inspect.unwrap(column_blocks), as_one_call(with_unit_stride)
 
 
 class Wiring:
@@ -113,11 +113,6 @@ def new_gradient(tensor: Tensor, new: Callable[..., Tensor] = torch.empty_like) 
     if tensor.is_contiguous():
         return new(tensor)
     return new(tensor, memory_format=torch.contiguous_format)
-
-
-@as_one_call
-def _as_array(tensor: Tensor) -> Tensor:
-    return with_unit_stride(tensor).detach()
 
 
 def wire(

@@ -13,7 +13,13 @@ from fastsde.cache import CACHE
 from fastsde.program.plan import make_plan
 from fastsde.program.symbols import Tracer, linear
 from tests import test_parity_operations as parity
-from tests.support import assert_matches, model_with_path, run_program, values_and_gradients
+from tests.support import (
+    assert_matches,
+    model_with_path,
+    run_program,
+    use_the_backends_methods,
+    values_and_gradients,
+)
 
 # (columns in the lanes, rows or vectors of rows). 17 rows multiply a weight's gradient out at once.
 TILES = [(False, 1), (False, 2), (True, 1), (True, 3), (True, 7), (True, 17)]
@@ -113,7 +119,9 @@ def budget():
     fastsde.set_tape_budget(None)
 
 
-def test_the_budget_bounds_the_tape_and_changes_no_value(budget):
+def test_the_budget_bounds_the_tape_and_changes_no_value(budget, monkeypatch):
+    # That way the tape is a tensor of its own, the last to be saved.
+    use_the_backends_methods(monkeypatch)
     sde, y0, _, times = model_with_path(GSDE, batch=3, width=5)
 
     def solve():
@@ -122,7 +130,7 @@ def test_the_budget_bounds_the_tape_and_changes_no_value(budget):
             lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda tensor: tensor
         ):
             z = fastsde.sdeint(sde, y0, times, method="euler", dt=2.0**-8, seed=1)
-        return max(sizes), *values_and_gradients(z, [y0])
+        return sizes[-1], *values_and_gradients(z, [y0])
 
     assert budget(math.inf) is None
     whole, values, gradient = solve()

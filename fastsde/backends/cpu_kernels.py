@@ -70,8 +70,8 @@ class CpuKernels(Kernels):
                 if rank == 2
                 else (address, 3, rest[0], rows, width, rest[3], rest[2], 1)
             )
-        for offset, rest in self._tables:
-            values.append((tables + offset, *rest))
+        for offset, sizes in self._tables:
+            values.append((tables + offset, *sizes))
         return values
 
     def forward(

@@ -1,6 +1,5 @@
 """The kernels' normal draws as tensors, and the increments made of them."""
 
-import functools
 import math
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from fastsde.backends import node, registry
 from fastsde.backends.interface import Backend, Schedule
+from fastsde.cache import cached
 from fastsde.device_tables import kept
 from fastsde.program import philox
 from fastsde.program.graph import Graph
@@ -69,7 +69,7 @@ def _tables(
     ]
 
 
-@functools.lru_cache(maxsize=256)
+@cached(lambda *_: 1 << 14)
 def _drawing(
     name: str,
     engine: Backend,

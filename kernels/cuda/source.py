@@ -1,5 +1,6 @@
 """A plan as one CUDA file, with what a launch must know about it."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -127,6 +128,7 @@ def one_file(plans: Sequence[Plan], itemsize: int, card: Card) -> str:
     return "\n".join(f"namespace stretch{i} {{\n\n{text}\n}}\n" for i, text in enumerate(texts))
 
 
+@functools.cache
 def jump(itemsize: int) -> str:
     streams = constants(kBrownianStream=BROWNIAN_STREAM, kJumpStream=JUMP_STREAM)
     return "\n\n".join([prelude(itemsize), streams, header("philox.cuh"), header("jump.cuh")])

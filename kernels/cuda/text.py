@@ -1,10 +1,12 @@
 """Spelling C++."""
 
+import functools
 import math
 from collections.abc import Iterable
 from importlib import resources
 
 
+@functools.cache
 def header(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8").strip()
 

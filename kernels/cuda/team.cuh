@@ -8,7 +8,6 @@
 constexpr int kRun = kTensorCores ? 2 : 1;
 constexpr int kSpan = kLanes * kRun;
 constexpr int kTeamThreads = kTensorCores ? 4 * kLanes : kLanes;
-constexpr int kTeamRows = kTensorCores ? 4 * kRows : kRows;
 constexpr unsigned kWholeWarp = ~0u;
 
 __device__ constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }

@@ -22,7 +22,7 @@ from tests.support import (
 )
 
 # (columns in the lanes, rows or vectors of rows). 17 rows multiply a weight's gradient out at once.
-TILES = [(False, 1), (False, 2), (True, 1), (True, 3), (True, 7), (True, 17)]
+TILES = [(False, 1), (False, 2), (False, 3), (True, 1), (True, 3), (True, 7), (True, 17)]
 
 
 def solves_by_tile(monkeypatch, solve):
@@ -31,7 +31,7 @@ def solves_by_tile(monkeypatch, solve):
         def choose(plan, batch, lanes, threads, name, columns=columns_in_lanes, size=size):
             if columns and lanes >= 4:
                 return Layout(1, (name, 1), lanes)
-            return Layout(min(size, 2) * lanes, (name, 1))
+            return Layout(min(size, 3) * lanes, (name, 1))
 
         monkeypatch.setattr(cpu_tiles, "choose", choose)
         monkeypatch.setattr(cpu_tiles, "_FEWEST_ROWS", size)

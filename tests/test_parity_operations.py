@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from fastsde.program.derivatives import RULES
+from fastsde.program.indexing import take
 from fastsde.program.operations import POINTWISE, STRUCTURAL
-from fastsde.program.symbols import join, linear
+from fastsde.program.symbols import Computed, join, linear
 from tests.support import assert_matches, assert_same_solve, run_program
 
-POSITIVE_DOMAIN = {"sqrt", "log", "log1p", "pow"}
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, 1.0, -1.0, 2.0, -2.5]
 BATCH, WIDTH, STEPS = 19, 11, 3
 
@@ -36,8 +36,11 @@ def test_every_pointwise_operation_has_a_derivative():
 def test_pointwise(target, dtype, op):
     states = [leaf(5, WIDTH, dtype=dtype, device=target.device) for _ in range(POINTWISE[op].arity)]
     with torch.no_grad():
-        if op in POSITIVE_DOMAIN:
-            states[0].abs_()
+        # Into the function's domain.
+        for candidate in (states[0], states[0].abs(), states[0].sigmoid(), 1 + states[0].abs()):
+            if not POINTWISE[op].reference(candidate, *states[1:]).isnan().any():
+                states[0].copy_(candidate)
+                break
         # Ties, and conditions that are false.
         states[-1][0] = states[0][0]
         states[0][1] *= op != "where"
@@ -47,8 +50,10 @@ def test_pointwise(target, dtype, op):
 @pytest.mark.parametrize("op", POINTWISE)
 def test_nan_and_infinity_spread_as_in_torch(target, dtype, op):
     arity = POINTWISE[op].arity
+    # At this pole PyTorch's derivative is the large, finite result of a rounded pi.
+    numbers = [-1.5 if (op, x) == ("digamma", -1) else x for x in SPECIAL]
     columns = torch.tensor(
-        list(itertools.product(SPECIAL, repeat=arity)), dtype=dtype, device=target.device
+        list(itertools.product(numbers, repeat=arity)), dtype=dtype, device=target.device
     ).T
     states = [column.reshape(8, -1).clone().requires_grad_() for column in columns]
     results = []
@@ -106,13 +111,34 @@ def regroupings(tracer, y, tensors):
         y.regroup(tuple((i,) for i in reversed(range(WIDTH)))),
     )
     matvec = (y.widen(3 * WIDTH) * head.widen(3 * WIDTH)).sum_runs(3)
+    wide = join([y, y * 2, y * y, -y]).regroup(tuple((i,) for i in range(5, 42)))
+    matvec = matvec + wide.regroup(tuple((i,) for i in range(16, 16 + WIDTH)))
     mixed = join(
         [head, y.sum_runs(WIDTH), y.regroup(((), (0, 0, 5), (10, 4), (), (7,), (7,), (9,)))]
     )
     return torch.tanh(0.2 * (flipped + matvec + mixed))
 
 
+def takes(tracer, y, tensors):
+    for per_step, per_row in itertools.product((False, True), repeat=2):
+        table = tensors(STEPS if per_step else 1, BATCH if per_row else 1, 7)
+        index = (tracer.draw("uniform", 1 if per_step else WIDTH) * 9 - 1).unary("floor")
+        found = take(tracer.table(table, per_step, per_row), index)
+        y = torch.tanh(y + found.equals(found).choose(found, 2))
+    return y
+
+
+def row_products(tracer, y, tensors):
+    for outputs, transposed in ((100, True), (WIDTH, False), (37, False), (WIDTH, True)):
+        arrays = (tracer.array(tensors(BATCH, y.width * outputs + 3)[:, 3:], "own"),)
+        product = tracer.graph.add("row_matmul", outputs, [y.value], arrays, (transposed,))
+        y = torch.tanh(Computed(tracer, product) * 0.1)
+    return y
+
+
 CASES = {
+    "take": takes,
+    "row_matmul": row_products,
     "constant": constants,
     "load": loads,
     "lookup": lookups,

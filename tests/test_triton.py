@@ -17,6 +17,7 @@ from fastsde.kernels.triton import regroup
 from fastsde.kernels.triton.generator import Precision
 from fastsde.kernels.triton.pointwise import EXPRESSIONS
 from fastsde.program import operations, philox
+from fastsde.program.regrouping import regrouper
 from fastsde.program.symbols import linear
 from tests import triton_worker as worker
 from tests.support import assert_matches, assert_same_solve, brownian, model_with_path, run_program
@@ -34,7 +35,7 @@ def final_state(step, *states, **options):
 
 
 def test_every_pointwise_operation_has_an_expression():
-    assert EXPRESSIONS.keys() == operations.POINTWISE.keys()
+    assert EXPRESSIONS.keys() == operations.PRIMITIVES.keys()
 
 
 @pytest.mark.parametrize("op", ["exp", "expm1", "log1p", "tanh", "sigmoid", "erf"])
@@ -67,7 +68,7 @@ def check_regroup(width, sources, device):
     x = torch.randn(min(width, 12), width, dtype=torch.float64).fill_diagonal_(math.nan).to(device)
     y0 = x.new_zeros(len(x), len(sources))
     actual = final_state(lambda y, x: (x / x * x).regroup(sources), y0, x)
-    assert_matches(actual, operations.regroup(x, sources))
+    assert_matches(actual, regrouper(sources, x.shape[-1], x.device)(x))
 
 
 @pytest.mark.parametrize("form", worker.REGROUPINGS)

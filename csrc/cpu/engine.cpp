@@ -89,7 +89,9 @@ double work_of(const Code& code, const Kernel& kernel, int64_t rows) {
     for (int32_t i = 0; i < code.instruction_count; ++i) {
         const Instruction& instruction = code.instructions[i];
         elements +=
-            instruction.width * (instruction.op == Op::matmul ? instruction.arg_widths[0] : 8.0);
+            instruction.width * (instruction.op == Op::matmul || instruction.op == Op::row_matmul
+                                     ? instruction.arg_widths[0]
+                                     : 8.0);
     }
     return 32 * (code.instruction_count + 1) + elements * rows / kernel.lanes;
 }
@@ -118,7 +120,7 @@ bool run(const Kernel& kernel, Task& task, const Threads& threads,
          const std::function<bool()>& interrupted) {
     const bool fits = task.columns_in_lanes
                           ? task.tile_rows > 0 && kernel.lanes >= 4
-                          : task.tile_rows == kernel.lanes || task.tile_rows == 2 * kernel.lanes;
+                          : task.tile_rows > 0 && task.tile_rows % kernel.lanes == 0;
     if (!fits) throw std::invalid_argument("The engine has no tile of that shape.");
     const int64_t tiles = (task.batch + task.tile_rows - 1) / task.tile_rows;
     const double work =

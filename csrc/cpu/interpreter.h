@@ -4,6 +4,8 @@
 #include "cpu/kernel.h"
 #include "cpu/matmul.h"
 #include "cpu/noise.h"
+#include "cpu/regroup.h"
+#include "cpu/row_arrays.h"
 #include "cpu/vector_math.h"
 
 namespace fastsde::cpu {
@@ -96,6 +98,8 @@ class Interpreter {
         return reinterpret_cast<V*>(static_cast<T*>(share_.space) + offset);
     }
 
+    T* row_scratch() const { return reinterpret_cast<T*>(own(task_.row_scratch)); }
+
     // Without a branch, so kNowhere gives an address that means nothing.
     V* at(int32_t place) const {
         return reinterpret_cast<V*>(bases_[(place & kOnTape) != 0] +
@@ -182,6 +186,16 @@ class Interpreter {
             }
             case Op::lookup:
                 return lookup(result, width, arrays, instruction.array_count - 2, step);
+            case Op::take: {
+                const Array& table = task_.operands[arrays[0]].values;
+                return take(tile_, result, width, x, rows_of(table, detail[0] ? step : 0),
+                            table.row_stride, detail[2]);
+            }
+            case Op::row_matmul: {
+                const Array& matrices = task_.operands[arrays[0]].values;
+                return multiply_rows(tile_, result, width, x, x_width, rows_of(matrices, 0),
+                                     matrices.row_stride, detail[0], row_scratch());
+            }
             case Op::normal:
             case Op::uniform:
                 return noise_.draw(result, width, instruction.op == Op::normal,
@@ -207,6 +221,20 @@ class Interpreter {
                 if (entry > 0) fetch_now(sums - table.sums.stride, x_width * sizeof(T));
                 return add_column_sums<T>(tile_, x, x_width, sums);
             }
+            case Op::take_gradient: {
+                const Operand& table = task_.operands[arrays[0]];
+                const int64_t entry = detail[0] ? step : 0;
+                T* const sums =
+                    detail[1]
+                        ? gradient_rows(table, entry)
+                        : reinterpret_cast<T*>(own(table.sums.total) + entry * table.sums.stride);
+                return add_taken(tile_, x, x_width, at(instruction.args[1]), sums,
+                                 detail[1] ? table.columns : 0, detail[2]);
+            }
+            case Op::row_matmul_gradient:
+                return add_outer_products(
+                    tile_, x, x_width, at(instruction.args[1]), instruction.arg_widths[1],
+                    gradient_rows(task_.operands[arrays[0]], 0), row_scratch());
             case Op::lookup_gradient:
                 return lookup_gradient(x, x_width, arrays, instruction.array_count - 2, step);
             case Op::weight_gradient:

@@ -63,8 +63,9 @@ struct Task {
     uint64_t seed;
 
     void* shared_space;
-    // Offsets in each thread's work space. `output` has room for the first state.
-    int64_t forward_registers, backward_registers, segment_tape, output;
+    // Offsets in each thread's work space. `output` has room for the first state, and
+    // `row_scratch` for both sides of any row_matmul.
+    int64_t forward_registers, backward_registers, segment_tape, output, row_scratch;
     int64_t steps_between_polls;
 };
 

@@ -136,10 +136,10 @@ FASTSDE_INLINE void put_in_order(V (&columns)[4]) {
 constexpr int kBlocksAtOnce = 16;
 
 template <class V>
-FASTSDE_OUTLINE void make_normal(V (*blocks)[4], int count) {
+FASTSDE_OUTLINE void make_normal(V (*blocks)[4], int count, bool needs_all = true) {
     for (int block = 0; block < count; ++block) {
         box_muller(blocks[block][0], blocks[block][1]);
-        box_muller(blocks[block][2], blocks[block][3]);
+        if (needs_all) box_muller(blocks[block][2], blocks[block][3]);
     }
 }
 
@@ -210,7 +210,7 @@ class Noise {
                 lookahead.fetch();
                 generator_.draw(blocks[block], normal, lanes.groups, lanes.rows, step, stream);
             }
-            if (normal) make_normal(blocks, count);
+            if (normal) make_normal(blocks, count, tile_.columns_in_lanes || width > 2);
             for (int block = 0; block < count; ++block)
                 put(target, size, first + block, blocks[block]);
         }
@@ -222,8 +222,8 @@ class Noise {
         int64_t at = 4 * block, stride = 1;
         if (tile_.columns_in_lanes) {
             put_in_order(columns);
-        } else if (tile_.depth == 2) {
-            at -= 3 * (block % 2), stride = 2;
+        } else {
+            stride = tile_.depth, at -= 3 * (static_cast<uint32_t>(block) % tile_.depth);
         }
         FASTSDE_UNROLL
         for (int i = 0; i < 4; ++i, at += stride) {

@@ -34,6 +34,11 @@ FASTSDE_INLINE int panels_of(Tile tile, int width) {
 
 FASTSDE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
 
+template <class V>
+FASTSDE_INLINE void fill(V* target, int64_t count, V value) {
+    for (int64_t i = 0; i < count; ++i) target[i] = value;
+}
+
 // Transposes `inputs` vectors, padded with zeros, and stores or adds the first `outputs`.
 template <class T>
 FASTSDE_OUTLINE void transpose_block(Vector<T>* target, int64_t target_stride, int outputs,
@@ -103,11 +108,32 @@ FASTSDE_INLINE void write_rows(Tile tile, const Vector<T>* source, int width, Wr
     for_tile_blocks<T>(tile, width, visit);
 }
 
+// Whether a few columns are quicker to move one number at a time than to transpose.
+template <class T>
+FASTSDE_INLINE bool is_narrow(Tile tile, int width) {
+    return !tile.columns_in_lanes && 4 * width <= kLanes<T>;
+}
+
+// For a narrow value: calls visit(a number of the value, the same of `rows`).
+template <class Number, class Stored, class Visit>
+FASTSDE_INLINE void for_narrow(Tile tile, Number* value, int width, Stored* rows, int64_t stride,
+                               Visit visit) {
+    for (int column = 0; column < width; ++column, value += tile.depth * kLanes<Number>) {
+        _Pragma("GCC unroll 4") for (int row = 0; row < tile.rows; ++row)
+            visit(value[row], rows[row * stride + column]);
+    }
+}
+
 // In the rest, `rows` points at the tile's first row.
 
 template <class T>
 FASTSDE_OUTLINE void load_rows(Tile tile, Vector<T>* target, int width, const T* rows,
                                int64_t stride) {
+    if (is_narrow<T>(tile, width)) {
+        fill(target, int64_t{width} * tile.depth, Vector<T>{});
+        return for_narrow(tile, reinterpret_cast<T*>(target), width, rows, stride,
+                          [](T& number, T stored) { number = stored; });
+    }
     read_rows<T>(tile, target, width, [=](int row, int column, int count) FASTSDE_INLINE_LAMBDA {
         return load(rows + row * stride + column, count);
     });
@@ -116,6 +142,9 @@ FASTSDE_OUTLINE void load_rows(Tile tile, Vector<T>* target, int width, const T*
 template <class T>
 FASTSDE_OUTLINE void add_scaled_rows(Tile tile, Vector<T>* target, int width, const T* rows,
                                      int64_t stride, T scale) {
+    if (is_narrow<T>(tile, width))
+        return for_narrow(tile, reinterpret_cast<T*>(target), width, rows, stride,
+                          [=](T& number, T stored) { number += stored * scale; });
     read_rows<T, true>(tile, target, width,
                        [=](int row, int column, int count) FASTSDE_INLINE_LAMBDA {
                            return load(rows + row * stride + column, count) * scale;
@@ -149,6 +178,9 @@ FASTSDE_OUTLINE void combine_rows(Tile tile, Vector<T>* target, int width, const
 template <class T>
 FASTSDE_OUTLINE void store_rows(Tile tile, const Vector<T>* source, int width, T* rows,
                                 int64_t stride) {
+    if (is_narrow<T>(tile, width))
+        return for_narrow(tile, reinterpret_cast<const T*>(source), width, rows, stride,
+                          [](T number, T& stored) { stored = number; });
     write_rows<T>(tile, source, width,
                   [=](int row, int column, int count, Vector<T> values) FASTSDE_INLINE_LAMBDA {
                       store(rows + row * stride + column, values, count);
@@ -158,6 +190,9 @@ FASTSDE_OUTLINE void store_rows(Tile tile, const Vector<T>* source, int width, T
 template <class T>
 FASTSDE_OUTLINE void add_to_rows(Tile tile, const Vector<T>* source, int width, T* rows,
                                  int64_t stride, T scale) {
+    if (is_narrow<T>(tile, width))
+        return for_narrow(tile, reinterpret_cast<const T*>(source), width, rows, stride,
+                          [=](T number, T& stored) { stored += number * scale; });
     write_rows<T>(tile, source, width,
                   [=](int row, int column, int count, Vector<T> values) FASTSDE_INLINE_LAMBDA {
                       T* target = rows + row * stride + column;
@@ -188,10 +223,14 @@ FASTSDE_OUTLINE void add_column_sums(Tile tile, const Vector<T>* source, int wid
         int rows = tile.rows;
         V block[kLanes<T>];
         if (!tile.columns_in_lanes) {
-            const auto first = first_lanes<V>(rows), second = first_lanes<V>(rows - kLanes<T>);
+            const int last = vectors_for<T>(rows) - 1;
+            const auto in_last = first_lanes<V>(rows - last * kLanes<T>);
             const int count = smaller(kLanes<T>, width - column);
-            for (int i = 0; i < count; ++i, by_row += tile.depth)
-                block[i] = (first ? by_row[0] : V{}) + (second ? by_row[tile.depth - 1] : V{});
+            for (int i = 0; i < count; ++i, by_row += tile.depth) {
+                V sum = in_last ? by_row[last] : V{};
+                for (int v = 0; v < last; ++v) sum += by_row[v];
+                block[i] = sum;
+            }
             rows = smaller(rows, kLanes<T>);
             transpose_block<T>(block, 1, rows, block, 1, count);
             by_row = block;
@@ -200,11 +239,6 @@ FASTSDE_OUTLINE void add_column_sums(Tile tile, const Vector<T>* source, int wid
         for (int row = 0; row + 1 < rows; row += 2) even += by_row[row], odd += by_row[row + 1];
         *sums++ += even + odd;
     }
-}
-
-template <class V>
-FASTSDE_INLINE void fill(V* target, int64_t count, V value) {
-    for (int64_t i = 0; i < count; ++i) target[i] = value;
 }
 
 // The same `row` in each row of the tile.
@@ -224,37 +258,6 @@ template <class V>
 FASTSDE_INLINE void spread_if_single(Tile tile, V* value, int width) {
     if (width != 1 || !tile.columns_in_lanes) return;
     for (int row = 0; row < tile.depth; ++row) value[row] = splat<V>(value[row][0]);
-}
-
-// Column j of the result is the sum of x's columns sources[starts[j]] to sources[starts[j + 1] -
-// 1].
-template <class T>
-FASTSDE_OUTLINE void regroup(Tile tile, Vector<T>* result, int width, const Vector<T>* x,
-                             const int32_t* starts, const int32_t* sources) {
-    const int64_t depth = tile.depth;
-    if (tile.columns_in_lanes) {
-        fill(result, vectors_for<T>(width) * depth, Vector<T>{});
-        const auto top = [=](unsigned column) {
-            return column / kLanes<T> * kLanes<T> * depth + column % kLanes<T>;
-        };
-        for (int column = 0; column < width; ++column) {
-            T* const sums = reinterpret_cast<T*>(result) + top(column);
-            for (int32_t i = starts[column]; i < starts[column + 1]; ++i) {
-                const T* const terms = reinterpret_cast<const T*>(x) + top(sources[i]);
-                for (int64_t at = 0; at < depth * kLanes<T>; at += kLanes<T>) sums[at] += terms[at];
-            }
-        }
-        return;
-    }
-    for (int column = 0; column < width; ++column, result += depth) {
-        Vector<T> first{}, last{};
-        for (int32_t i = starts[column]; i < starts[column + 1]; ++i) {
-            first += x[sources[i] * depth];
-            last += x[sources[i] * depth + depth - 1];
-        }
-        result[0] = first;
-        result[depth - 1] = last;
-    }
 }
 
 }  // namespace

@@ -43,6 +43,13 @@ constexpr int kSumRegisters = kVectorRegisters * 3 / 4;
 constexpr int kSumRegisters = 10;
 #endif
 
+#if (defined(FASTSDE_INTRINSIC) && defined(__FMA__)) || \
+    (defined(__aarch64__) && FASTSDE_VECTOR_BYTES == 16)
+constexpr bool kHasFusedMultiplyAdd = true;
+#else
+constexpr bool kHasFusedMultiplyAdd = false;
+#endif
+
 template <class T, int Bytes>
 struct VectorOf {
     typedef T Type __attribute__((vector_size(Bytes)));

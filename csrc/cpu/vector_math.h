@@ -258,6 +258,43 @@ FASTSDE_INLINE V pow(V base, V exponent) {
     }
 }
 
+template <class V>
+FASTSDE_INLINE V floor(V x) {
+    // From here on every number is whole, and below it adding this rounds.
+    const V whole = number<V>(kIsSingle<V> ? 0x1p23 : 0x1p52);
+    const V nearest = with_sign_of(abs(x) + whole - whole, x);
+    return abs(x) < whole ? (nearest > x ? nearest - 1 : nearest) : x;
+}
+
+// Exact.
+template <class V>
+FASTSDE_INLINE V fmod(V a, V b) {
+    if constexpr (kHasFusedMultiplyAdd) {
+        const V x = abs(a), y = abs(b), times = floor(x / y);
+        // The quotient may have been rounded up to a whole number.
+        const V rest = fma(-times, y, x), fixed = rest < 0 ? fma(1 - times, y, x) : rest;
+        if (!any(!((times < number<V>(0x1p22)) & (y < kInfinity<V>))))
+            return with_sign_of(fixed, a);
+    }
+    return lane_by_lane<V>([&](int i) { return static_cast<Lane<V>>(__builtin_fmod(a[i], b[i])); });
+}
+
+// As in fastsde/program/operations.py.
+template <class V>
+FASTSDE_INLINE V poisson_count(V rate, V chance) {
+    V tail = -expm1(-rate), count{};
+    auto goes_on = chance < tail;
+    if (!any(goes_on)) return count;
+    V mass = exp(-rate);
+    for (Lane<V> k = 1; k <= 160 && any(goes_on); ++k) {
+        count = goes_on ? count + 1 : count;
+        mass *= rate / k;
+        tail -= mass;
+        goes_on &= (chance < tail) & ((rate > k) | (mass > number<V>(1e-9)));
+    }
+    return count;
+}
+
 }  // namespace math
 }  // namespace
 }  // namespace fastsde::cpu

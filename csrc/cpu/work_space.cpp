@@ -78,6 +78,7 @@ WorkSpace::WorkSpace(const Kernel& kernel, Task& task, int shares)
         if (task.forward)
             task.segment_tape = own_.take(task.segment * task.tape_width * task.tile_rows);
     }
+    task.row_scratch = own_.take(scratch_columns_ * task.tile_rows);
     const int64_t bytes = shared_.bytes() + shares * own_.bytes();
     memory_.reset(new char[bytes + kCacheLine]);
     start_ = memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine;
@@ -99,9 +100,17 @@ void WorkSpace::reserve_for(const Code& code, Task& task) {
         const bool has_sums = operand.sums.total != kNowhere;
         if (instruction.op == Op::lookup) {
             check_lookup(task, arrays, instruction.array_count, instruction.width);
-        } else if (instruction.op == Op::load) {
+        } else if (instruction.op == Op::load || instruction.op == Op::take) {
             require_extent(operand, detail[0] ? task.steps : 1, detail[1] ? task.batch : 1,
-                           instruction.width);
+                           instruction.op == Op::load ? instruction.width : detail[2]);
+        } else if (instruction.op == Op::row_matmul) {
+            const int64_t inputs = instruction.arg_widths[0], outputs = instruction.width;
+            require_extent(operand, 1, task.batch, inputs * outputs);
+            scratch_columns_ = std::max(scratch_columns_, inputs + outputs);
+        } else if (instruction.op == Op::row_matmul_gradient) {
+            const int64_t height = instruction.arg_widths[0], width = instruction.arg_widths[1];
+            require_extent(operand, 1, task.batch, height * width);
+            scratch_columns_ = std::max(scratch_columns_, height + width);
         } else if (instruction.op == Op::matmul) {
             const int32_t inputs = instruction.arg_widths[0], outputs = instruction.width;
             require_extent(operand, 1, detail[0] ? inputs : outputs, detail[0] ? outputs : inputs);
@@ -111,8 +120,11 @@ void WorkSpace::reserve_for(const Code& code, Task& task) {
                 shared_.take(transposed ? padded(operand.rows) * operand.columns
                                         : operand.rows * padded(operand.columns));
         } else if (instruction.op == Op::weight_gradient && !has_sums) {
+            if (!task.columns_in_lanes && task.tile_rows > kPendingRows)
+                throw std::invalid_argument("The tile is too tall for a weight's gradient.");
             reserve_weight_sums(operand);
-        } else if (instruction.op == Op::load_gradient && !detail[1] && !has_sums) {
+        } else if ((instruction.op == Op::load_gradient || instruction.op == Op::take_gradient) &&
+                   !detail[1] && !has_sums) {
             PartialSums& sums = operand.sums;
             sums.height = operand.steps, sums.width = operand.columns;
             sums.stride = padded(sums.width) / lanes_;

@@ -42,6 +42,7 @@ class WorkSpace {
     int64_t padded(int64_t columns) const;
 
     const int lanes_;
+    int64_t scratch_columns_ = 0;
     Arena shared_, own_;
     std::unique_ptr<char[]> memory_;
     char* start_;

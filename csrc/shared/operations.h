@@ -1,4 +1,4 @@
-// The pointwise operations of fastsde/program/operations.py, for scalars and vectors alike.
+// The primitives of fastsde/program/operations.py, for scalars and vectors alike.
 //
 // X(name, arity, expression): the expression may use the arguments a, b and c, the constants zero
 // and one, and the functions of a namespace `math` that each engine supplies for its own type.
@@ -22,6 +22,9 @@
     X(neg, 1, -a)                                                 \
     X(abs, 1, math::abs(a))                                       \
     X(sign, 1, (a > zero ? one : zero) - (a < zero ? one : zero)) \
+    X(floor, 1, math::floor(a))                                   \
+    X(fmod, 2, math::fmod(a, b))                                  \
+    X(poisson_count, 2, math::poisson_count(a, b))                \
     X(sqrt, 1, math::sqrt(a))                                     \
     X(exp, 1, math::exp(a))                                       \
     X(expm1, 1, math::expm1(a))                                   \
@@ -40,6 +43,7 @@
 
 #define FASTSDE_STRUCTURAL(X)                                                     \
     X(constant) X(load) X(lookup) X(normal) X(uniform) X(matmul) X(regroup)       \
-    X(emit) X(collect) X(save) X(restore)                                         \
-    X(load_gradient) X(lookup_gradient) X(weight_gradient)
+    X(take) X(row_matmul) X(emit) X(collect) X(save) X(restore)                   \
+    X(load_gradient) X(lookup_gradient) X(weight_gradient)                        \
+    X(take_gradient) X(row_matmul_gradient)
 // clang-format on

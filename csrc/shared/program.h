@@ -29,6 +29,8 @@ enum class Epilogue : int32_t { none, relu, relu_slope };
 // Code::details holds, from `detail` on, `array_count` array numbers and then:
 //   constant             the two halves of a double
 //   load, load_gradient  per_step, per_row
+//   take, take_gradient  per_step, per_row, length
+//   row_matmul           transposed
 //   normal, uniform      stream
 //   matmul               transposed, Epilogue. args are x, an addend and relu_slope's first
 //                        argument; the last two may be kNowhere, or share the result's place.

@@ -13,6 +13,13 @@ _FEWEST_LANES = 4
 _FEWEST_ROWS = 4
 # With more, a tile's values leave the cache. With fewer, each weight is fetched more often.
 _MOST_ROWS = 48
+# A small step costs more in decoding than in arithmetic, unless its tile has many vectors of rows:
+# up to so many, while all its values together have so many vectors.
+_MOST_DEPTH, _MOST_VECTORS = 16, 4096
+# For each thread, so that the padding of a last tile counts for little.
+_FEWEST_TILES = 4
+# kPendingRows in csrc/cpu/kernel.h.
+_MOST_ROWS_OF_A_WEIGHT_GRADIENT = 64
 
 # Rough cycles for one vector of each kind of work.
 _POINTWISE, _DRAW, _TRANSPOSITION = 3, 30, 7
@@ -30,7 +37,12 @@ def choose(plan: Plan, batch: int, lanes: int, threads: int, instruction_set: st
     costs = _costs(plan, lanes)
     if lanes < _FEWEST_LANES or _divide_up(batch, lanes) * costs.vector < batch * costs.row:
         # Two vectors of rows use each weight twice, which pays unless it leaves threads idle.
-        return Layout((2 if batch > lanes * threads else 1) * lanes, (instruction_set, threads))
+        depth = 2 if batch > lanes * threads else 1
+        while (
+            depth < _deepest(plan, lanes) and batch >= 2 * depth * lanes * threads * _FEWEST_TILES
+        ):
+            depth *= 2
+        return Layout(depth * lanes, (instruction_set, threads))
     return Layout(1, (instruction_set, threads), lanes)
 
 
@@ -40,6 +52,15 @@ def rows_of_tile(layout: Layout, batch: int) -> int:
     threads: int = layout.variant[1]
     tiles = threads * _divide_up(batch, threads * _MOST_ROWS)
     return max(_divide_up(batch, tiles), _FEWEST_ROWS)
+
+
+@cached(lambda depth, plan, lanes: plan.forward.size)
+def _deepest(plan: Plan, lanes: int) -> int:
+    columns = max(sum(node.width for node in program.nodes) for program in plan.programs)
+    depth = min(_MOST_DEPTH, 1 << (_MOST_VECTORS // columns).bit_length() >> 1)
+    if plan.backward and any(node.op == "weight_gradient" for node in plan.backward.nodes):
+        return min(depth, _MOST_ROWS_OF_A_WEIGHT_GRADIENT // lanes)
+    return depth
 
 
 @cached(lambda costs, plan, lanes: plan.forward.size)
@@ -56,6 +77,11 @@ def _cost(node: Node, program: Program, lanes: int) -> _Costs:
         return _Costs(0, 0)
     if node.op == "matmul":
         return _Costs(widths[0] * vectors, widths[0] * width)
+    if node.op.startswith("row_matmul"):
+        # Beyond moving its rows, this is the same work on either kind of tile, as is `take`.
+        return _Costs(0, _TRANSPOSITION * (width + widths[-1]))
+    if node.op.startswith("take"):
+        return _Costs(0, 0)
     if node.op == "regroup":
         terms = sum(map(len, node.sources))
         return _Costs(2 * terms + vectors, terms + 2 * width)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fastsde.backends.interface import Schedule
 from fastsde.program import operations, philox
 from fastsde.program.graph import Node, Program
+from fastsde.program.regrouping import regrouper
 
 # Noise is drawn for many steps at once: Philox takes a hundred operations whatever their size.
 _NUMBERS_PER_DRAW = 1 << 18
@@ -24,7 +25,7 @@ def solve(
 ) -> tuple[Tensor, list[Tensor]]:
     """The trajectory of the first state, and the final value of each."""
     body = program.nodes[len(states) :]
-    functions = [_interpret(node, arrays, schedule, states[0]) for node in body]
+    functions = [_interpret(program, node, arrays, schedule, states[0]) for node in body]
 
     def advance(step: int, current: tuple[Tensor, ...]) -> list[Tensor]:
         values = list(current)
@@ -66,7 +67,7 @@ def in_batches(draw: Callable[[range], Tensor], steps: int, size: int) -> Callab
 
 
 def _interpret(
-    node: Node, arrays: Sequence[Tensor], schedule: Schedule, like: Tensor
+    program: Program, node: Node, arrays: Sequence[Tensor], schedule: Schedule, like: Tensor
 ) -> Callable[..., Tensor]:
     """(step, *arguments) -> the node's value."""
     inputs = [arrays[array] for array in node.arrays]
@@ -74,11 +75,17 @@ def _interpret(
         constant = like.new_full((node.width,), node.number)
         return lambda step: constant
     if node.op == "load":
+        return _by_step(inputs[0], node.integers[0])
+    if node.op == "take":
+        tables = _by_step(inputs[0], node.integers[0])
+        return lambda step, index: _take(tables(step), index)
+    if node.op == "row_matmul":
+        matrices = _by_step(inputs[0], False)(0)
         if node.detail[0]:
-            # Unbound once: each indexing would cost a gradient of the whole table.
-            return inputs[0].unbind().__getitem__
-        table = inputs[0][0] if inputs[0].dim() == 3 else inputs[0]
-        return lambda step: table
+            matrices = matrices.unflatten(-1, (-1, node.width))
+            return lambda step, x: (x[..., None, :] @ matrices)[..., 0, :]
+        matrices = matrices.unflatten(-1, (node.width, -1))
+        return lambda step, x: (matrices @ x[..., None])[..., 0]
     if node.op == "lookup":
         knots, basis, data = inputs[0].tolist(), inputs[1], [term.unbind() for term in inputs[2:]]
         return lambda step: torch.stack(
@@ -103,6 +110,25 @@ def _interpret(
         weight = inputs[0] if node.detail[0] else inputs[0].T
         return lambda step, x: x @ weight
     if node.op == "regroup":
-        return lambda step, x: operations.regroup(x, node.sources)
+        regroup = regrouper(node.sources, program.nodes[node.args[0]].width, like.device)
+        return lambda step, x: regroup(x)
     function = operations.POINTWISE[node.op].reference
     return lambda step, *args: function(*args)
+
+
+def _by_step(table: Tensor, per_step: int) -> Callable[[int], Tensor]:
+    if per_step:
+        # Unbound once: each indexing would cost a gradient of the whole table.
+        return table.unbind().__getitem__
+    shared = table[0] if table.dim() == 3 else table
+    return lambda step: shared
+
+
+def _take(table: Tensor, index: Tensor) -> Tensor:
+    is_inside = (index >= 0) & (index < table.shape[-1])
+    columns = index.where(is_inside, 0).long()
+    if table.numel() == table.shape[-1]:
+        taken = table.flatten()[columns]
+    else:
+        taken = table.gather(-1, columns.expand(len(table), -1))
+    return taken.where(is_inside, torch.nan)

@@ -188,6 +188,22 @@ def _add_gradient(
     if node.op == "weight_gradient":
         left, right = (value.flatten(0, 1) for value in values)
         gradients[node.arrays[0]].addmm_(left.T, right)
+    elif node.op == "row_matmul_gradient":
+        gradient = gradients[node.arrays[0]]
+        gradient += torch.einsum("sri,srj->rij", *values).reshape(gradient.shape)
+    elif node.op == "take_gradient":
+        gradient, (per_step, per_row, length) = gradients[node.arrays[0]], node.integers
+        (cotangent, index), device = values, gradient.device
+        is_inside = (index >= 0) & (index < length)
+        target = gradient[steps] if per_step else gradient
+        places = (
+            torch.arange(len(index) if per_step else 1, device=device)[:, None, None],
+            torch.arange(index.shape[1] if per_row else 1, device=device)[:, None],
+            index.where(is_inside, 0).long(),
+        )
+        target.view(len(places[0]), -1, length).index_put_(
+            places, cotangent.where(is_inside, 0), accumulate=True
+        )
     elif node.op == "load_gradient":
         gradient = gradients[node.arrays[0]]
         target = gradient[steps] if node.detail[0] else gradient

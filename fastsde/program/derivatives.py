@@ -7,6 +7,7 @@ results can be differentiated again, which Milstein's scheme needs.
 import math
 from collections.abc import Callable, Collection, Iterable
 
+from fastsde.program.composites import COMPOSITES
 from fastsde.program.graph import Graph, Value
 from fastsde.program.operations import POINTWISE, transpose_sources
 
@@ -42,6 +43,9 @@ RULES: dict[str, Callable[..., Cotangents]] = {
     "neg": lambda g, y, a: (-g,),
     "abs": lambda g, y, a: (g * a.unary("sign"),),
     "sign": lambda g, y, a: (None,),
+    "floor": lambda g, y, a: (None,),
+    "fmod": lambda g, y, a, b: (g, -g * (a / b).unary("trunc")),
+    "poisson_count": lambda g, y, a, b: (None, None),
     "sqrt": lambda g, y, a: (g / (2 * y),),
     "exp": lambda g, y, a: (g * y,),
     "expm1": lambda g, y, a: (g * (y + 1),),
@@ -60,6 +64,7 @@ RULES: dict[str, Callable[..., Cotangents]] = {
         g.apply("softplus_slope", a, g),
     ),
     "tanh_slope": lambda g, y, a, b: (g * b * a * -2, g.apply("tanh_slope", a, g)),
+    **{name: each.derivative for name, each in COMPOSITES.items()},
 }
 
 
@@ -106,11 +111,16 @@ def _differentiate(y: Value, args: list[Value], g: Value, arrays: Collection[int
         return RULES[node.op](g, y, *args)
     if node.op == "regroup":
         return (g.regroup(transpose_sources(node.sources, args[0].width)),)
-    if node.op == "matmul":
+    if node.op == "take":
+        if node.arrays[0] in arrays:
+            graph.add("take_gradient", 0, [g, *args], node.arrays, node.detail)
+        return (None,)
+    if node.op in ("matmul", "row_matmul"):
         (x,), (transposed,) = args, node.detail
         if node.arrays[0] in arrays:
-            graph.add("weight_gradient", 0, [x, g] if transposed else [g, x], node.arrays)
-        return (graph.add("matmul", x.width, [g], node.arrays, (not transposed,)),)
+            effect = "weight_gradient" if node.op == "matmul" else "row_matmul_gradient"
+            graph.add(effect, 0, [x, g] if transposed else [g, x], node.arrays)
+        return (graph.add(node.op, x.width, [g], node.arrays, (not transposed,)),)
     effect = {"load": "load_gradient", "lookup": "lookup_gradient"}[node.op]
     graph.add(effect, 0, [g], node.arrays, node.detail)
     return ()

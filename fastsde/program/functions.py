@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastsde.errors import NotFusableError
+from fastsde.program.composites import COMPOSITES
 
 # A Symbol, or for second and later arguments a Python number as well.
 Operand = Any
@@ -34,9 +34,26 @@ def _scaled(x: Operand, alpha: float) -> Operand:
 
 
 def _div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Operand:
-    if rounding_mode is not None:
-        raise NotFusableError("rounds a quotient")
-    return a / b
+    if rounding_mode == "floor":
+        return _primitive("floor_divide")(a, b)
+    return (a / b).unary("trunc") if rounding_mode else a / b
+
+
+def _round(x: Operand, *, decimals: int = 0) -> Operand:
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return (x / scale).unary("round") * scale
+    return (x * scale).unary("round") / scale if decimals else x.unary("round")
+
+
+def _logit(x: Operand, eps: Operand = None) -> Operand:
+    if eps is not None:
+        x = (x < eps).choose(eps, (x > 1 - eps).choose(1 - eps, x))
+    return x.unary("logit")
+
+
+def _hardsigmoid(x: Operand, inplace: bool = False) -> Operand:
+    return (x <= -3).choose(0, (x >= 3).choose(1, (x + 3) / 6))
 
 
 def _pow(base: Operand, exponent: Operand) -> Operand:
@@ -53,8 +70,8 @@ def _clamp(x: Operand, min: Operand = None, max: Operand = None) -> Operand:
     high = math.inf if max is None else max
     # The gradient is x's inside the interval, a bound's beyond it, and nobody's at NaN.
     inside = (x <= math.inf).choose(x, x.unary("detach"))
-    clamped = (x < low).choose(low, inside)
-    clamped = (clamped > high).choose(high, clamped)
+    clamped = inside if min is None else (x < low).choose(low, inside)
+    clamped = clamped if max is None else (clamped > high).choose(high, clamped)
     for bound in (min, max):
         is_tensor = not getattr(bound, "is_number", True)
         if bound is not None and _CLAMP_SHARES_TIES:
@@ -117,15 +134,21 @@ def _not(x: Operand) -> Operand:
 
 
 _SAME_NAME = """mul maximum minimum where detach neg abs sign sqrt exp expm1 log log1p sin cos erf
-    tanh sigmoid"""
+    tanh sigmoid floor fmod"""
 
 ELEMENTWISE: dict[str, Callable[..., Operand]] = {
-    **{name: _primitive(name) for name in _SAME_NAME.split()},
+    **{name: _primitive(name) for name in (*_SAME_NAME.split(), *COMPOSITES)},
     "add": lambda a, b, *, alpha=1: a + _scaled(b, alpha),
     "sub": lambda a, b, *, alpha=1: a - _scaled(b, alpha),
     "rsub": lambda a, b, *, alpha=1: b - _scaled(a, alpha),
     "div": _div,
     "rdiv": lambda a, b: b / a,
+    "rfloordiv": lambda a, b: _primitive("floor_divide")(b, a),
+    "rmod": lambda a, b: _primitive("remainder")(b, a),
+    "round": _round,
+    "frac": lambda x: x - x.unary("trunc"),
+    "logit": _logit,
+    "exp2": lambda x: _pow(2, x),
     "pow": _pow,
     "rpow": lambda a, b: _pow(b, a),
     "addcmul": lambda a, b, c, *, value=1: a + _scaled(b * c, value),
@@ -151,6 +174,7 @@ ELEMENTWISE: dict[str, Callable[..., Operand]] = {
     "logical_not": _not,
     "logical_and": lambda a, b: _not(_not(a) + _not(b)),
     "logical_or": lambda a, b: _not(_not(a) * _not(b)),
+    "logical_xor": lambda a, b: _not(_primitive("equal")(_not(a), _not(b))),
     "isnan": lambda x: _not(x.equals(x)),
     "isinf": lambda x: x.unary("abs").equals(math.inf),
     "isfinite": _is_finite,
@@ -160,6 +184,13 @@ ELEMENTWISE: dict[str, Callable[..., Operand]] = {
     "clamp_min": lambda x, min: _clamp(x, min=min),
     "clamp_max": lambda x, max: _clamp(x, max=max),
     "hardtanh": _hardtanh,
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x, inplace=False: x * _hardsigmoid(x),
+    "hardshrink": lambda x, lambd=0.5: (x.unary("abs") <= lambd).choose(0, x),
+    "softshrink": lambda x, lambd=0.5: (x.unary("abs") <= lambd).choose(
+        0, x - x.unary("sign") * lambd
+    ),
+    "threshold": lambda x, threshold, value, inplace=False: (x <= threshold).choose(value, x),
     "relu": lambda x, inplace=False: x.unary("relu"),
     "relu6": lambda x, inplace=False: _hardtanh(x, 0.0, 6.0),
     "leaky_relu": _leaky_relu,

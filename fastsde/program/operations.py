@@ -11,7 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastsde.program.composites import COMPOSITES
+
 Sources = tuple[tuple[int, ...], ...]
+
+MAX_POISSON_COUNT = 160
 
 
 class Pointwise(NamedTuple):
@@ -19,7 +23,24 @@ class Pointwise(NamedTuple):
     reference: Callable[..., Tensor]
 
 
-POINTWISE: dict[str, Pointwise] = {
+def _poisson_count(rate: Tensor, chance: Tensor) -> Tensor:
+    """The least count that a Poisson draw exceeds with at most this chance."""
+    rate, chance = torch.broadcast_tensors(rate.detach(), chance.detach())
+    mass, tail, count = torch.exp(-rate), -torch.expm1(-rate), torch.zeros_like(rate)
+    goes_on = chance < tail
+    for k in range(1, MAX_POISSON_COUNT + 1):
+        if not goes_on.any():
+            break
+        count = count + goes_on
+        mass = mass * (rate / k)
+        tail = tail - mass
+        # Rounding leaves a little of the tail over for ever.
+        goes_on = goes_on & (chance < tail) & ((rate > k) | (mass > 1e-9))
+    return count
+
+
+# What each kernel backend implements. A new function is seldom one of these: see `composites`.
+PRIMITIVES: dict[str, Pointwise] = {
     "add": Pointwise(2, torch.add),
     "sub": Pointwise(2, torch.sub),
     "mul": Pointwise(2, torch.mul),
@@ -36,6 +57,9 @@ POINTWISE: dict[str, Pointwise] = {
     "neg": Pointwise(1, torch.neg),
     "abs": Pointwise(1, torch.abs),
     "sign": Pointwise(1, torch.sign),
+    "floor": Pointwise(1, torch.floor),
+    "fmod": Pointwise(2, torch.fmod),
+    "poisson_count": Pointwise(2, _poisson_count),
     "sqrt": Pointwise(1, torch.sqrt),
     "exp": Pointwise(1, torch.exp),
     "expm1": Pointwise(1, torch.expm1),
@@ -54,6 +78,11 @@ POINTWISE: dict[str, Pointwise] = {
     "tanh_slope": Pointwise(2, lambda a, b: b * (1 - a * a)),
 }
 
+POINTWISE = PRIMITIVES | {
+    name: Pointwise(each.definition.__code__.co_argcount, each.reference)
+    for name, each in COMPOSITES.items()
+}
+
 # The rest of a step program. In brackets: args; arrays; detail.
 STRUCTURAL: dict[str, str] = {
     "state": "[;;] a value carried from step to step; node i is state i",
@@ -61,9 +90,12 @@ STRUCTURAL: dict[str, str] = {
     "load": "[; table; per_step, per_row] table[step, row]",
     "lookup": "[; index, basis, *data;] sum over j of basis[step, 0, j] * data[j][index[step], "
     "row]",
+    "take": "[index; table; per_step, per_row, length] column j is table[step, row, index[j]], or "
+    "NaN if that is outside the table's `length` columns",
     "normal": "[;; stream] standard normal draws",
     "uniform": "[;; stream] draws from [0, 1)",
     "matmul": "[x; weight; transposed] x @ weight.T, or x @ weight if transposed",
+    "row_matmul": "[x; matrices; transposed] matmul, whose weight is matrices[row] unflattened",
     "regroup": "[x;; *sources] column j is the sum of x's columns sources[j]",
 }
 
@@ -76,6 +108,8 @@ PLUMBING: dict[str, str] = {
     "load_gradient": "[cotangent; table; per_step, per_row] add to the table's gradient",
     "lookup_gradient": "[cotangent; index, basis, *data;] add to the gradient of each data array",
     "weight_gradient": "[left, right; weight;] add the outer product to the weight's gradient",
+    "take_gradient": "[cotangent, index; table; as take] add to the table's gradient",
+    "row_matmul_gradient": "[left, right; matrices;] add the outer product to the row's gradient",
 }
 
 MAX_LOOKUP_TERMS = 4
@@ -88,13 +122,3 @@ def transpose_sources(sources: Sources, width: int) -> Sources:
         for source in group:
             targets[source].append(target)
     return tuple(map(tuple, targets))
-
-
-def regroup(x: Tensor, sources: Sources) -> Tensor:
-    """The reference for `regroup`. It only adds, so a NaN reaches no column it is not sent to."""
-    fan_in = max(1, *map(len, sources))
-    zero_column = x.shape[-1]
-    index = [i for group in sources for i in (*group, *[zero_column] * (fan_in - len(group)))]
-    columns = torch.tensor(index, device="cpu").to(x.device, non_blocking=True)
-    picked = torch.nn.functional.pad(x, (0, 1)).index_select(-1, columns)
-    return picked if fan_in == 1 else picked.unflatten(-1, (len(sources), fan_in)).sum(-1)

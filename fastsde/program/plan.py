@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fastsde.cache import cached
 from fastsde.program.derivatives import pull_back
+from fastsde.program.expansion import expanded
 from fastsde.program.graph import Graph, Program, Value
 from fastsde.program.operations import POINTWISE
 
@@ -84,7 +85,7 @@ def _forward(step: Program, tape: dict[int, int], emit: bool) -> Program:
                     graph.add("save", 0, [values[saved]], detail=(tape[saved],))
     if emit:
         graph.add("emit", 0, [values[0], values[step.next_states[0]]])
-    return graph.finish([values[position] for position in step.next_states])
+    return expanded(graph.finish([values[position] for position in step.next_states]))
 
 
 def _backward(
@@ -126,7 +127,7 @@ def _backward(
     for position in sorted(needed):
         if position >= len(step.nodes):
             copy(position)
-    return graph.finish([copy(value.position) for value in earlier]), tape
+    return expanded(graph.finish([copy(value.position) for value in earlier])), tape
 
 
 def _collect(cotangent: Value, side: int) -> Value:

@@ -12,11 +12,12 @@ from torch import Tensor
 from fastsde.errors import NotFusableError
 from fastsde.program import symbols
 from fastsde.program.rows import MAX_WIDTH, SUMMED, Rows, common_axis, mixes_rows, picks
-from fastsde.program.symbols import Symbol
+from fastsde.program.symbols import Computed, Symbol, Table
 
 # Beyond these, PyTorch's one product beats the kernel's many small ones.
 _MAX_SHARED_PRODUCTS = 2048
 _MAX_RUNS = 256
+_SMALLEST_ROW_MATRIX = 256
 
 # Letter -> size, in order.
 Axes = dict[str, int]
@@ -99,9 +100,13 @@ def _contract(factors: list[tuple[Rows, Axes]], wanted: Axes) -> Symbol:
         is_layer = summed and summed == lost and len(others) == len(factors) - 2
         if is_layer and x.axis is not None and weight.axis is None and weight.constant is not None:
             result, axes = _as_layer(x.symbol, x_axes, weight, w_axes, summed)
-            if not others:
-                return _arranged(result, axes, wanted)
-            return _contract([(Rows(result, (result.width,), -1), axes), *others], wanted)
+        elif is_layer and x.axis is not None and _is_row_layer(weight, x, summed):
+            result, axes = _as_row_layer(x.symbol, x_axes, weight.symbol, w_axes, summed)
+        else:
+            continue
+        if not others:
+            return _arranged(result, axes, wanted)
+        return _contract([(Rows(result, (result.width,), -1), axes), *others], wanted)
 
     sizes = dict(wanted)
     for _, own in factors:
@@ -138,13 +143,42 @@ def _as_layer(
     return _with_weight(_arranged(x, x_axes, x_kept | summed), matrix), x_kept | w_kept
 
 
+def _is_row_layer(weight: Rows, x: Rows, summed: Axes) -> bool:
+    """Whether each row has a constant matrix of its own, and one large enough to read in place."""
+    if weight.axis is None or isinstance(x.symbol, Table):
+        return False
+    table, runs = weight.symbol, x.symbol.width // math.prod(summed.values())
+    is_own = isinstance(table, Table) and table.per_row and not table.per_step
+    return is_own and table.width >= _SMALLEST_ROW_MATRIX and runs * table.width <= MAX_WIDTH
+
+
+def _as_row_layer(
+    x: Symbol, x_axes: Axes, table: Any, w_axes: Axes, summed: Axes
+) -> tuple[Symbol, Axes]:
+    x_kept, w_kept = ({k: n for k, n in own.items() if k not in summed} for own in (x_axes, w_axes))
+    transposed = bool(w_kept) and list(w_axes) == list(summed | w_kept)
+    table = table if transposed else _arranged(table, w_axes, w_kept | summed)
+    tracer, outputs = x.tracer, math.prod(w_kept.values())
+    arrays = (tracer.array(table.tensor, (False, True)),)
+    parts = [
+        Computed(
+            tracer, tracer.graph.add("row_matmul", outputs, [run.value], arrays, (transposed,))
+        )
+        for run in _runs(_arranged(x, x_axes, x_kept | summed), table.width // outputs)
+    ]
+    return parts[0] if len(parts) == 1 else symbols.join(parts), x_kept | w_kept
+
+
+def _runs(x: Symbol, size: int) -> list[Symbol]:
+    return [x.regroup(picks(np.arange(start, start + size))) for start in range(0, x.width, size)]
+
+
 def _with_weight(x: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:
     """Applies the layer to each run of columns that is as long as its input."""
     size = weight.shape[1]
     if not size or x.width > _MAX_RUNS * size:
         raise NotFusableError(f"applies a layer to more than {_MAX_RUNS} places in each row")
-    runs = (picks(np.arange(start, start + size)) for start in range(0, x.width, size))
-    parts = [symbols.linear(x.regroup(run), weight, bias) for run in runs]
+    parts = [symbols.linear(run, weight, bias) for run in _runs(x, size)]
     return parts[0] if len(parts) == 1 else symbols.join(parts)
 
 

@@ -36,6 +36,8 @@ class Rows(Arithmetic):
 
     # The tensor itself, if it is the same at every step.
     constant: Tensor | None = None
+    # Known only of a call's own operands.
+    is_boolean = False
 
     def __init__(self, symbol: Symbol, shape: Sequence[int], axis: int | None) -> None:
         self.shape, self.axis = tuple(shape), axis

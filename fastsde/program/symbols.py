@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from fastsde.device_tables import moved
-from fastsde.program import operations
 from fastsde.program.derivatives import pull_back
 from fastsde.program.functions import ELEMENTWISE
 from fastsde.program.graph import Arithmetic, Graph, Node, Program, Value
 from fastsde.program.operations import MAX_LOOKUP_TERMS, POINTWISE, Sources
 from fastsde.program.prologue import as_one_call
+from fastsde.program.regrouping import regrouper
 
 BROWNIAN_STREAM, LEVY_AREA_STREAM, FIRST_FREE_STREAM = range(3)
 
@@ -159,7 +159,7 @@ class Symbol(Arithmetic):
             return self
         if isinstance(self, Literal) and all(len(group) == 1 for group in sources):
             return Literal(self.tracer, self.number, len(sources))
-        hoisted = _hoisted(lambda x: _regrouped(x, sources), [self])
+        hoisted = _hoisted(lambda x: regrouper(sources, self.width, x.device)(x), [self])
         symbol = Computed(self.tracer, self.value.regroup(sources)) if hoisted is None else hoisted
         symbol.is_zero = self.is_zero
         return symbol
@@ -383,16 +383,6 @@ def _extend_lookup(op: str, symbols: list[Symbol]) -> Symbol | None:
             lookup.is_difference = op == "sub" or a.is_difference or b.is_difference
             return lookup
     return None
-
-
-def _regrouped(x: Tensor, sources: Sources) -> Tensor:
-    """operations.regroup, as a view where it can be one."""
-    first = sources[0][0] if sources[0] else 0
-    if sources == tuple((column,) for column in range(first, first + len(sources))):
-        return x.narrow(-1, first, len(sources))
-    if x.shape[-1] == 1 and set(sources) == {(0,)}:
-        return x.expand(*[-1] * (x.dim() - 1), len(sources))
-    return operations.regroup(x, sources)
 
 
 @as_one_call

@@ -10,6 +10,7 @@ import torch
 from fastsde.errors import NotFusableError
 from fastsde.program import products
 from fastsde.program.functions import ELEMENTWISE
+from fastsde.program.indexing import whole_numbers
 from fastsde.program.rows import SUMMED, Rows, mixes_rows, picks, pointwise
 from fastsde.program.symbols import Symbol, join
 
@@ -35,10 +36,13 @@ def _fold(x: Rows, op: str, dim: Any, keepdim: bool) -> Rows:
         raise mixes_rows()
     symbol = x.symbol
     while (size := groups.shape[1]) > 1:
-        # The middle of an odd number is taken twice, so `op` must not mind that.
+        # The middle of an odd number is taken twice, which only a product minds.
         halves = [
             symbol.regroup(picks(h)) for h in (groups[:, : -(size // 2)], groups[:, size // 2 :])
         ]
+        if op == "mul" and size % 2:
+            is_middle = np.tile(np.arange(size // 2 + 1) == 0, len(groups))
+            halves[1] = whole_numbers(x.tracer, is_middle).symbol.choose(1, halves[1])
         symbol = symbol.apply(op, *halves)
         groups = np.arange(symbol.width).reshape(len(groups), -1)
     return Rows(symbol.regroup(picks(groups)), shape, axis)
@@ -57,6 +61,49 @@ def _extreme(op: str) -> Callable[..., Rows]:
         return result if keepdim else result.sum(dim)
 
     return reduce
+
+
+def _first_extreme(op: str) -> Callable[..., Any]:
+    def reduce(input: Rows, dim: int | None = None, keepdim: bool = False) -> Any:
+        """Along an axis, the values and their indices. The first extreme gets all the gradient."""
+        if dim is None:
+            return _extreme(op)(input)
+        places, index = _place_of_extreme(op, input, dim)
+        return places.equals(index).choose(input, 0).sum(dim, keepdim), _kept(index, dim, keepdim)
+
+    return reduce
+
+
+def _arg_extreme(op: str) -> Callable[..., Rows]:
+    def reduce(input: Rows, dim: int | None = None, keepdim: bool = False) -> Rows:
+        return _kept(_place_of_extreme(op, input, dim)[1], dim, keepdim)
+
+    return reduce
+
+
+def _place_of_extreme(op: str, x: Rows, dim: int | None) -> tuple[Rows, Rows]:
+    """The indices along `dim`, and among them that of the first extreme or NaN."""
+    fixed = x.unary("detach")
+    is_hit = fixed.equals(fixed).choose(fixed.equals(_fold(fixed, op, dim, True)), 1)
+    shape = [size if axis in x.dimensions(dim) else 1 for axis, size in enumerate(x.shape)]
+    places = whole_numbers(x.tracer, np.arange(math.prod(shape)).reshape(shape))
+    return places, _fold(is_hit.choose(places, math.inf), "minimum", dim, True)
+
+
+def _kept(reduced: Rows, dim: Any, keepdim: bool) -> Rows:
+    return reduced if keepdim else reduced.sum(dim)
+
+
+def _prod(input: Rows, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
+    return _fold(input, "mul", dim, keepdim)
+
+
+def _any(input: Rows, dim: Any = None, keepdim: bool = False) -> Rows:
+    return _all(input.equals(0), dim, keepdim).equals(0)
+
+
+def _all(input: Rows, dim: Any = None, keepdim: bool = False) -> Rows:
+    return input.equals(0).sum(dim, keepdim).equals(0)
 
 
 def _shift(x: Rows, dim: Any) -> Rows:
@@ -165,6 +212,56 @@ def _layer_norm(
     return _affine(centred * scale, weight, bias)
 
 
+def _group_norm(
+    input: Rows, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5, *_: Any
+) -> Rows:
+    if input.has_batch_axis and input.axis:
+        raise mixes_rows()
+    size = math.prod(input.shape[1:]) // num_groups
+    grouped = input.reshape((input.shape[0], num_groups, size))
+    normal = _layer_norm(grouped, (size,), eps=eps).reshape(input.shape)
+    shape = (input.shape[1], *[1] * (len(input.shape) - 2))
+    return _affine(normal, *(x if x is None else x.reshape(shape) for x in (weight, bias)))
+
+
+def _attention(
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    attn_mask: Rows | None = None,
+    dropout_p: Any = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Rows:
+    if enable_gqa:
+        key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = products.einsum("...qe,...ke->...qk", query * scale, key)
+    if is_causal:
+        if scores.axis == len(scores.shape) - 2:
+            raise mixes_rows()
+        scores = whole_numbers(scores.tracer, np.tri(*scores.shape[-2:])).choose(scores, -math.inf)
+    if attn_mask is None:
+        weights = _softmax(scores, -1)
+    else:
+        bias = pointwise(lambda x: x, attn_mask, shape=scores.shape, axis=scores.axis)
+        scores = scores + (bias.choose(0, -math.inf) if attn_mask.is_boolean else bias)
+        # A query that may see no key gets zeros.
+        is_blind = _shift(scores, -1).equals(-math.inf)
+        weights = is_blind.choose(0, _softmax(is_blind.choose(0, scores), -1))
+    if isinstance(dropout_p, Rows) or dropout_p:
+        weights = _dropout(weights, dropout_p)
+    return products.matmul(weights, value)
+
+
+def _repeat_heads(x: Rows, heads: int) -> Rows:
+    if x.axis == len(x.shape) - 3 or (x.axis is None and len(x.shape) > 3):
+        raise NotFusableError("shares keys between heads in a way that cannot be fused")
+    labels = x.labels().repeat(heads // x.shape[-3], -3)
+    return Rows(x.symbol.regroup(picks(labels)), (*x.shape[:-3], heads, *x.shape[-2:]), x.axis)
+
+
 def _rms_norm(
     input: Rows, normalized_shape: Sequence[int], weight: Any = None, eps: Any = None
 ) -> Rows:
@@ -254,11 +351,18 @@ def _pinv(input: Rows, *tolerances: Any, **options: Any) -> Rows:
     return Rows(result, (*input.shape[:-2], count, height), input.axis)
 
 
-FUNCTIONS: dict[str, Callable[..., Rows]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sum": _sum,
     "mean": _mean,
     "amax": _extreme("maximum"),
     "amin": _extreme("minimum"),
+    "max": _first_extreme("maximum"),
+    "min": _first_extreme("minimum"),
+    "argmax": _arg_extreme("maximum"),
+    "argmin": _arg_extreme("minimum"),
+    "prod": _prod,
+    "any": _any,
+    "all": _all,
     "var": _var,
     "std": lambda *args, **kwargs: _root(_var(*args, **kwargs), 2),
     "cumsum": _cumsum,
@@ -270,6 +374,7 @@ FUNCTIONS: dict[str, Callable[..., Rows]] = {
     "linalg_vector_norm": _vector_norm,
     "normalize": _normalize,
     "layer_norm": _layer_norm,
+    "group_norm": _group_norm,
     "rms_norm": _rms_norm,
     "glu": _glu,
     "batch_norm": _batch_norm,
@@ -286,5 +391,6 @@ FUNCTIONS: dict[str, Callable[..., Rows]] = {
     "outer": lambda a, b: products.einsum("i,j->ij", a, b),
     "vecdot": lambda x, y, dim=-1: (x * y).sum(dim),
     "einsum": products.einsum,
+    "scaled_dot_product_attention": _attention,
     "conv1d": products.conv1d,
 }

@@ -107,13 +107,13 @@ def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **kwargs: Any) -> Expla
 def _describe(program: Program, tensors: list[Tensor], grid: Grid, adaptive: bool) -> str:
     roles = {}
     for node in program.nodes:
-        if node.op == "load":
-            per_step, per_row = node.integers
+        if node.op in ("load", "take"):
+            per_step, per_row = node.integers[:2]
             roles[node.arrays[0]] = ("for each step" if per_step else "constant") + (
                 ", for each row" * per_row
             )
-        elif node.op == "matmul":
-            roles[node.arrays[0]] = "weights"
+        elif node.op in ("matmul", "row_matmul"):
+            roles[node.arrays[0]] = "weights" + ", for each row" * (node.op == "row_matmul")
         elif node.op == "lookup":
             index, basis, *data = node.arrays
             roles |= {index: "knot of each step", basis: "spline basis"} | dict.fromkeys(

@@ -1,4 +1,4 @@
-"""Functions that kernels call, and the two that cross columns."""
+"""Functions that kernels call, and those that cross columns."""
 
 from typing import Any
 
@@ -21,6 +21,11 @@ class DeviceFunction(JITFunction):
 def total(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     # The interpreter knows this one combiner by sight, and runs any other number by number.
     return tl.reduce(x, axis, tl.standard._sum_combine)
+
+
+@DeviceFunction
+def is_any(flags: tl.tensor) -> tl.tensor:
+    return total(total(flags.to(tl.int32), 1), 0) > 0
 
 
 @DeviceFunction

@@ -18,8 +18,9 @@ _IMPORTS = """\
 import triton.language as tl
 
 from fastsde.kernels.triton.noise import normal, uniform
-from fastsde.kernels.triton.pointwise import divide, exp, expm1, log1p, power, sigmoid, sqrt, tanh
-from fastsde.kernels.triton.products import load_weight, product, streamed_product
+from fastsde.kernels.triton.pointwise import divide, exp, expm1, fmod, log1p, poisson_count
+from fastsde.kernels.triton.pointwise import power, sigmoid, sqrt, tanh
+from fastsde.kernels.triton.products import load_weight, product, row_product, streamed_product
 from fastsde.kernels.triton.regroup import pick, row_sum, sum_at_once, sum_in_turn, sum_neighbours
 """
 _READS = ("load", "lookup", "restore")
@@ -163,6 +164,21 @@ class _Writer:
         ]
         return "\n".join(["(", "    " + "\n    + ".join(terms), ")"])
 
+    def take(self, node: Node, index: str) -> str:
+        per_step, per_row, length = node.integers
+        row = self.array_row(node.arrays[0], "step" if per_step else None, bool(per_row))
+        self.loop.append(
+            f"found = {self.inside(node.width)} & ({index} >= 0) & ({index} < {length})"
+        )
+        return f'tl.load({row} + tl.where(found, {index}, 0.0).to(tl.int32), found, float("nan"))'
+
+    def row_matmul(self, node: Node, x: str) -> str:
+        inputs = self.program.nodes[node.args[0]].width
+        by_input, by_output = (node.width, 1) if node.detail[0] else (1, inputs)
+        row = self.array_row(node.arrays[0], None, True)
+        firsts = f"{row} + {self.columns(node.width)} * {by_output}"
+        return f"row_product({x}, {firsts}, {self.inside(node.width)}, {inputs}, {by_input})"
+
     def draw(self, node: Node) -> str:
         seed = self.hoist(f"tl.load({self.pointer('seed', 'i64')})", "key")
         counter = f"{self.integer('noise_start')} + step, {node.detail[0]}"
@@ -233,9 +249,10 @@ class _Writer:
 
     def place(self, row: str, width: int, *value: str) -> str:
         """The arguments of a load or, with a value, of a store: pointers first and mask last."""
-        columns = self.columns(width)
-        mask = self.hoist(f"(rows < batch) & ({columns} < {width})", f"inside{width}")
-        return ", ".join([f"{row} + {columns}", *value, mask])
+        return ", ".join([f"{row} + {self.columns(width)}", *value, self.inside(width)])
+
+    def inside(self, width: int) -> str:
+        return self.hoist(f"(rows < batch) & ({self.columns(width)} < {width})", f"inside{width}")
 
     def columns(self, width: int) -> str:
         return self.hoist(f"tl.arange(0, {padded(width)})[None, :]", f"columns{padded(width)}")
@@ -267,6 +284,8 @@ _STRUCTURES: dict[str, Callable[..., str | None]] = {
     "constant": _Writer.constant,
     "load": _Writer.load,
     "lookup": _Writer.lookup,
+    "take": _Writer.take,
+    "row_matmul": _Writer.row_matmul,
     "normal": _Writer.draw,
     "uniform": _Writer.draw,
     "matmul": _Writer.matmul,

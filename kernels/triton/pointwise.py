@@ -1,4 +1,4 @@
-"""The pointwise operations in Triton, for float32 and float64.
+"""The pointwise primitives in Triton, for float32 and float64.
 
 Compiled, Triton's float32 `/`, `sqrt` and `exp` are approximate; interpreted, it has no libdevice.
 The functions here are accurate, and the same code runs both ways. A Python float takes a tile's
@@ -7,7 +7,11 @@ precision only as an operand of arithmetic: assigned to a name or compared, it i
 
 import triton.language as tl
 
-from .device import DeviceFunction
+from fastsde.program.operations import MAX_POISSON_COUNT
+
+from .device import DeviceFunction, is_any
+
+_MAX_POISSON_COUNT = tl.constexpr(MAX_POISSON_COUNT)
 
 # Operation -> its expression, of the names of its arguments.
 EXPRESSIONS = {
@@ -27,6 +31,9 @@ EXPRESSIONS = {
     "neg": "{0} * -1.0",  # Triton's -x is 0 - x, which loses the sign of zero.
     "abs": "tl.abs({0})",
     "sign": "({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)",
+    "floor": "tl.floor({0})",
+    "fmod": "fmod({0}, {1})",
+    "poisson_count": "poisson_count({0}, {1})",
     "sqrt": "sqrt({0})",
     "exp": "exp({0})",
     "expm1": "expm1({0})",
@@ -121,3 +128,33 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     result = tl.where(is_odd & (a.to(tl.int64, bitcast=True) < 0), result * -1.0, result)
     is_complex = (a < 0) & (size < float("inf")) & (tl.floor(b) != b)
     return tl.where(is_complex, float("nan"), result).to(base.dtype)
+
+
+@DeviceFunction
+def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """C's, by long division. Compiled, Triton's `%` rounds a product, and so is not exact."""
+    rest, divisor = tl.broadcast(tl.abs(a), tl.abs(b))
+    is_defined = (rest < float("inf")) & (divisor > 0)
+    rest = tl.where(is_defined, rest, float("nan"))
+    multiple = divisor
+    while is_any(multiple * 2.0 <= rest):
+        multiple = tl.where(multiple * 2.0 <= rest, multiple * 2.0, multiple)
+    while is_any(rest >= divisor):
+        rest = tl.where((rest >= multiple) & (rest >= divisor), rest - multiple, rest)
+        multiple = multiple * 0.5
+    return tl.where(a < 0, rest * -1.0, tl.where(is_defined & (a == 0), a, rest))
+
+
+@DeviceFunction
+def poisson_count(rate: tl.tensor, chance: tl.tensor) -> tl.tensor:
+    rate, chance = tl.broadcast(rate, chance)
+    mass, tail = exp(rate * -1.0), expm1(rate * -1.0) * -1.0
+    count = tl.full(rate.shape, 0.0, rate.dtype)
+    goes_on = chance < tail
+    while is_any(goes_on):
+        count += goes_on.to(rate.dtype)
+        mass = mass * divide(rate, count)
+        tail = tail - mass
+        has_more = ((rate > count) | (mass * 1e9 > 1)) & (count < _MAX_POISSON_COUNT)
+        goes_on = goes_on & (chance < tail) & has_more
+    return count

@@ -73,3 +73,19 @@ def streamed_product(
         block = load_weight(weight, first, inputs, outputs, height, width, precision)
         result = tl.dot(part, block, result, input_precision=precision, out_dtype=x.dtype)
     return result
+
+
+@DeviceFunction
+def row_product(
+    x: tl.tensor,
+    firsts: tl.tensor,
+    inside: tl.tensor,
+    inputs: tl.constexpr,
+    stride: tl.constexpr,
+) -> tl.tensor:
+    """With a matrix for each row. `firsts` points at the weights of each row's first input."""
+    result = tl.full(inside.shape, 0.0, x.dtype)
+    for i in range(inputs):
+        column = total(tl.where(tl.arange(0, x.shape[1])[None, :] == i, x, 0.0), 1)[:, None]
+        result += column * tl.load(firsts + i * stride, inside, 0.0)
+    return result

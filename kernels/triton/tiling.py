@@ -71,7 +71,7 @@ def choose(program: Program, itemsize: int, shared_memory: int) -> Tiling:
     # Steps run one after another, so a thread should have little to do in each: one number up to
     # width 32, and beyond that two rows, which use each weight that it reads twice. With four,
     # Triton lays products out unlike loads, and every change of layout costs barriers.
-    layers = [node.width for node in program.nodes if node.op in ("state", "matmul")]
+    layers = [node.width for node in program.nodes if node.op in ("state", "matmul", "row_matmul")]
     columns = max(32, padded(max(layers)), padded(widest) // 4)
     rows = 4 if columns == 32 else min(8, MAX_WIDTH // columns)
     warps = min(16, columns // 8)

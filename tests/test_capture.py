@@ -214,8 +214,11 @@ def test_elementwise_functions_at_their_kinks_and_extremes(function, dtype):
 
 
 def test_every_named_function_is_one_of_torchs():
-    reflected = {"rdiv", "rpow", "log_sigmoid"}
-    assert all(hasattr(torch, name) or hasattr(F, name) for name in ELEMENTWISE.keys() - reflected)
+    reflected = {"rdiv", "rpow", "rmod", "rfloordiv", "log_sigmoid"}
+    homes = (torch, torch.special, F)
+    assert all(
+        any(hasattr(home, name) for home in homes) for name in ELEMENTWISE.keys() - reflected
+    )
 
 
 @pytest.mark.parametrize("use", ["evaluate", "derivative"])

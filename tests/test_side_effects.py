@@ -269,7 +269,7 @@ def test_explain_lists_every_obstacle_with_its_line_and_rewrite():
     def drift(s, t, y):
         s.last = y
         x = y.sort(1).values
-        return x - y.mean(0) + torch.randn_like(y)
+        return x - y.mean(0) + torch.randperm(4)
 
     report, line = (
         fastsde.explain(Custom(drift), initial_state(), [0, 1]),
@@ -279,6 +279,6 @@ def test_explain_lists_every_obstacle_with_its_line_and_rewrite():
         f"f at test_side_effects.py:{line} changes Custom.last. Move that out",
         f"sort at test_side_effects.py:{line + 2} is not among",
         f"mean at test_side_effects.py:{line + 3} mixes batch rows. Treat each row",
-        f"randn_like at test_side_effects.py:{line + 3} draws random numbers",
+        f"randperm at test_side_effects.py:{line + 3} draws random numbers",
     ):
         assert expected in str(report)

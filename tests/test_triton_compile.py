@@ -12,7 +12,7 @@ from bench.workloads import WORKLOADS
 from fastsde.errors import KernelUnavailableError
 from fastsde.kernels.triton.build import A100, Architecture
 from fastsde.kernels.triton.generator import Precision
-from fastsde.program.operations import POINTWISE, STRUCTURAL
+from fastsde.program.operations import PRIMITIVES, STRUCTURAL
 from tests import triton_worker as worker
 from tests.triton_worker import H100
 
@@ -55,8 +55,8 @@ def test_workloads_fit_and_do_not_spill(call, card, name):
 
 
 def test_the_program_of_every_operation_has_them_all():
-    program, _ = worker.every_operation()
-    assert {node.op for node in program.nodes} == {*POINTWISE, *STRUCTURAL}
+    found = {node.op for program in worker.every_operation() for node in program.nodes}
+    assert found == {*PRIMITIVES, *STRUCTURAL}
 
 
 def test_every_operation_in_float32_without_approximations(call):
@@ -69,9 +69,9 @@ def test_every_operation_in_float32_without_approximations(call):
 def test_every_operation_in_float64_without_rounded_literals(call):
     reports = call(worker.compile_every_operation, A100, FLOAT64)
     assert_fits(reports, A100)
-    for report in reports:
-        # Comparisons take these, which float32 holds exactly. Any other may have lost digits.
-        assert {abs(number) for number in _float32_literals(report.ir)} == {0.75, math.inf}
+    # Comparisons take these, which float32 holds exactly. Any other may have lost digits.
+    literals = {abs(number) for report in reports for number in _float32_literals(report.ir)}
+    assert literals == {0.75, math.inf}
 
 
 def _float32_literals(ir):

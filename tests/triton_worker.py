@@ -19,7 +19,7 @@ from fastsde.backends.segments import SegmentedBackend
 from fastsde.cache import CACHE
 from fastsde.kernels.triton import build
 from fastsde.kernels.triton.generator import Precision
-from fastsde.program.operations import POINTWISE
+from fastsde.program.operations import PRIMITIVES
 from fastsde.program.plan import make_plan
 from fastsde.program.symbols import linear
 from tests import test_parity_operations as parity
@@ -125,14 +125,22 @@ def compile_trials(card):
 
 
 def every_operation():
+    """In several programs, since the compiler's time grows as the square of a program's length."""
+
     def tensors(*shape):
         return torch.randn(shape, requires_grad=True)
 
-    def step(tracer, y, *others):
+    def structures(tracer, y, *others):
         for case in parity.CASES.values():
             y = case(tracer, y, tensors)
-        for op, (arity, _) in POINTWISE.items():
+        return y, *others
+
+    def primitives(tracer, y, *others):
+        for op, (arity, _) in PRIMITIVES.items():
             y = y + y.apply(op, *[y, y + 1, y * -0.0][:arity])
+        return y, *others
+
+    def crossings(tracer, y, *others):
         for x, (_, sources) in zip(others, REGROUPINGS.values(), strict=True):
             y = y + linear(x.regroup(sources), tensors(parity.WIDTH, len(sources)))
         streamed = linear(linear(y, tensors(130, parity.WIDTH)).unary("neg"), tensors(70, 130))
@@ -140,9 +148,13 @@ def every_operation():
 
     widths = [parity.WIDTH, *(width for width, _ in REGROUPINGS.values())]
     states = [tensors(parity.BATCH, width) for width in widths]
-    return traced(lambda: run_program("auto", step, states, parity.STEPS))
+    return [
+        traced(functools.partial(run_program, "auto", step, states, parity.STEPS))[0]
+        for step in (structures, primitives, crossings)
+    ]
 
 
 def compile_every_operation(card, precision):
     """Forward only: a derivative is made of the same operations."""
-    return compile_plans(card, precision, [make_plan(every_operation()[0], None, False)])
+    plans = [make_plan(program, None, False) for program in every_operation()]
+    return compile_plans(card, precision, plans)

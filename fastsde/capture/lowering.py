@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsde.capture.signature import is_zero, stepped_axis
-from fastsde.capture.spelling import DRAWS
+from fastsde.capture import integers
+from fastsde.capture.signature import is_zero, looks_up, stepped_axis
+from fastsde.capture.spelling import is_draw
 from fastsde.capture.timeline import Locate, Timeline
 from fastsde.capture.trace import (
     FUSABLE,
@@ -26,7 +27,9 @@ from fastsde.capture.trace import (
     substitute,
 )
 from fastsde.errors import NotFusableError
+from fastsde.program.draws import DRAWS
 from fastsde.program.functions import ELEMENTWISE
+from fastsde.program.indexing import LOOKUPS
 from fastsde.program.moves import MOVES, move
 from fastsde.program.prologue import Sizes, as_one_call
 from fastsde.program.rows import HIDDEN, SUMMED, Rows, mixes_rows, pointwise, without
@@ -38,6 +41,16 @@ _KEYWORDS = ("condition", "input", "other", "exponent")
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _KEEPS_BOOLEANS = ("mul", "where", "masked_fill", "detach", "maximum", "minimum")
 _MAKES_BOOLEANS = ("lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "isfinite", "logical_")
+_TENSOR_OPTIONS = (
+    "dtype",
+    "device",
+    "layout",
+    "memory_format",
+    "requires_grad",
+    "pin_memory",
+    "generator",
+    "out",
+)
 _SAME_ELEMENTS = ("reshape", "convert", "wrap")
 
 
@@ -134,6 +147,11 @@ class Lowering:
     def note_sizes(self, sizes: Sequence[int]) -> None:
         self.is_tied_to_batch |= self._sizes.batch in sizes
 
+    def _argument(self, value: Value) -> Rows:
+        rows = self._operand(value)
+        rows.is_boolean = value.dtype == torch.bool
+        return rows
+
     def _operand(self, value: Value) -> Rows:
         if value.depends != Depends.STATE:
             return _Free(self, value)
@@ -164,11 +182,13 @@ class Lowering:
     def table(self, value: Value, axis: int | None) -> Symbol:
         """As PyTorch computes it: with its rows along `axis`, or shared by all rows."""
         if value.is_number and not value.depends:
-            return (
+            number = (
                 Literal(self._tracer, 0)
                 if value.is_zero
                 else self._tracer.number(self.given[value])
             )
+            number.is_number = True
+            return number
         device, row = self._state.device, without(value.shape, axis)
         if value.dtype.is_complex or (value.device != device and value.shape != ()):
             raise NotFusableError(f"takes {value.dtype} on {value.device}, unlike y0")
@@ -191,15 +211,20 @@ class Lowering:
     def _by_rule(self, value: Value, call: Call) -> Rows:
         if call.name not in FUSABLE:
             raise NotFusableError("has no rule")
-        if value.dtype not in (self._state.dtype, torch.bool) or value.device != self._state.device:
+        is_integer = value.depends == Depends.STATE and integers.is_exact(value, call)
+        is_usual = is_integer or value.dtype in (self._state.dtype, torch.bool)
+        # A draw's own dtype and device are often just the defaults.
+        is_noise = call.name in DRAWS and value.dtype in (torch.float32, torch.float64)
+        if not (is_noise or (is_usual and value.device == self._state.device)):
             raise NotFusableError(
                 f"makes {value.dtype} on {value.device} from the state", "Stay in y0's dtype."
             )
-        integers: list[int] = []
-        substitute((call.args, call.kwargs), int, integers.append)
-        self.note_sizes(integers)
+        numbers: list[int] = []
+        substitute((call.args, call.kwargs), int, numbers.append)
+        self.note_sizes(numbers)
         try:
             rows = self._apply(value, call)
+            rows = integers.whole(rows, call, self._operand) if is_integer else rows
         except NotFusableError:
             raise
         except (TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
@@ -215,7 +240,7 @@ class Lowering:
         name, is_free = call.name, value.depends != Depends.STATE
         if is_free and (stepped := stepped_axis(call)):
             return Rows(self._lookup(call.args[0], *stepped), value.shape, 0)
-        args, kwargs = substitute((call.args, call.kwargs), Value, self._operand)
+        args, kwargs = substitute((call.args, call.kwargs), Value, self._argument)
         kwargs = {_NUMPY_KEYWORDS.get(key, key): item for key, item in kwargs.items()}
         axis = 0 if is_free else None
         if name in ELEMENTWISE:
@@ -235,7 +260,12 @@ class Lowering:
             return self._vmap(value, name == "enter_vmap", *args)
         if name == "grad":
             return self._gradient(value, call, *args, **kwargs)
-        if is_free or (name in DRAWS and args[0].axis is None):
+        if name in DRAWS:
+            return self._draw(value, name, args, kwargs)
+        if looks_up(call):
+            return LOOKUPS[name](*args, **kwargs)
+        draws = is_draw(name, call.args, call.kwargs)
+        if is_free or (draws and all(x.axis is None for x in args[:3] if isinstance(x, Rows))):
             args = (self._with_rows(args[0]), *args[1:])
         if name in _SAME_ELEMENTS:
             rows = args[0].reshape(value.shape)
@@ -250,7 +280,36 @@ class Lowering:
             return move(name, call.function, args, kwargs, value.output, value.shape)
         if name == "batch_norm" and call.function is not torch.nn.functional.batch_norm:
             raise NotFusableError("is not F.batch_norm")
-        return FUNCTIONS[name](*args, **kwargs)
+        result = FUNCTIONS[name](*args, **kwargs)
+        return result if value.output is None else result[value.output]
+
+    def _draw(self, value: Value, name: str, args: Any, kwargs: Any) -> Rows:
+        """Each number is drawn apart, so any axis as long as the batch may be taken for its."""
+        shape, axis = value.shape, self._axis
+        if axis != HIDDEN:
+            with_rows = [
+                x for x in (*args, *kwargs.values()) if getattr(x, "has_batch_axis", False)
+            ]
+            axes = [x.axis + len(shape) - len(x.shape) for x in with_rows]
+            axes += [i for i, size in enumerate(shape) if size == self._sizes.batch]
+            if not axes:
+                raise NotFusableError(
+                    "draws numbers that all rows share",
+                    "Draw one for each row, as randn_like(y) does.",
+                )
+            axis = axes[0]
+
+        def draw(op: str) -> Rows:
+            return Rows(self._tracer.draw(op, math.prod(without(shape, axis))), shape, axis)
+
+        def spread(x: Any) -> Any:
+            is_tensor = isinstance(x, Rows) and x.shape
+            return pointwise(lambda same: same, x, shape=shape, axis=axis) if is_tensor else x
+
+        # The first argument of these lends only its shape.
+        lends = name.endswith(("_", "_like"))
+        options = {key: spread(x) for key, x in kwargs.items() if key not in _TENSOR_OPTIONS}
+        return DRAWS[name](draw, *map(spread, args[lends:]), **options)
 
     def _with_rows(self, item: Any) -> Any:
         """Starts a rule off on operands that are all free of the state."""

@@ -23,6 +23,7 @@ from fastsde.capture.trace import (
     leaves,
     substitute,
 )
+from fastsde.program.draws import DRAWS
 
 _EFFECTS = ("register_hook", "retain_grad", "backward", "grad_fn", "set", "_make_dual")
 _CHANGES_SHAPE = ("squeeze", "unsqueeze", "t", "transpose", "detach", "resize")
@@ -138,7 +139,8 @@ class Parser:
                 self._escape(call, depends)
             return
         if name == "enter_vmap" or (
-            name in spelling.DRAWS and results[0][1].number not in self._slots
+            spelling.is_draw(name, call.args, call.kwargs)
+            and results[0][1].number not in self._slots
         ):
             depends = Depends.STATE
         if rewritten:
@@ -221,8 +223,6 @@ def _each(outputs: Any) -> Iterator[tuple[int | None, Slot]]:
 def _unfusable(name: str) -> tuple[str, str]:
     advice = {
         "tensor": "Use torch.stack, which also passes gradients.",
-        "max": "Use torch.amax, or torch.maximum.",
-        "min": "Use torch.amin, or torch.minimum.",
     }.get(name, "Write it with the operations listed in docs/from-torchsde.md.")
     return "is not among the operations on the state that can be fused", advice
 
@@ -249,6 +249,8 @@ def _respell(call: Call, result: Value, output: int | None, in_place: bool) -> t
             raise _Refused("takes a size that depends on t or the state", "Use a mask instead.")
         return replace(call, name=new_name, function=None, args=(source,), kwargs={}), None
 
+    if in_place and f"{name}_" in DRAWS:
+        return replace(call, name=f"{name}_"), output
     if name in spelling.LITERALS:
         data = kwargs["data"] if "data" in kwargs else args[name == "new_tensor"]
         is_tensor = isinstance(data, Value) and not data.is_number
@@ -291,6 +293,8 @@ def _out_of_place(call: Call, is_needed: bool) -> Call:
         if is_mask and getattr(value, "shape", ()) == ():
             return replace(call, name="masked_fill", function=torch.masked_fill)
         function = with_item
+    elif call.name.startswith("logical_") and "logical" not in function.__name__:
+        function = getattr(Tensor, call.name.replace("logical", "bitwise"))
     elif "inplace" not in call.kwargs:
         function = getattr(Tensor, call.name, None) or getattr(torch.nn.functional, call.name, None)
         if function is None and is_needed:

@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 from fastsde.capture import effects
 from fastsde.capture.effects import OUT_OF_PLACE, memory_of, unwrapped
 from fastsde.capture.spelling import (
-    DRAWS,
     ESCAPES,
     FLOATS,
     FRACTIONS,
@@ -25,9 +24,11 @@ from fastsde.capture.spelling import (
     NUMBERS,
     Operation,
     describe,
+    is_draw,
 )
 from fastsde.capture.tally import Tally, plain
 from fastsde.errors import NotFusableError
+from fastsde.program.attention import ATTENTIONS
 from fastsde.torch_internals import (
     batch_axis_of,
     is_batched,
@@ -334,7 +335,7 @@ class Recorder(TorchFunctionMode):
             return args[0], None
         if in_place and args and isinstance(args[0], Tensor):
             overwritten = self._before_write(name, args[0], effects.increment(name, args, kwargs))
-        if name in DRAWS:
+        if is_draw(name, args, kwargs):
             self._draws, wrappers = True, [pair[1] for pair in self._within.values()]
             if transforms_active() and (not wrappers or any(map(is_batched, wrappers))):
                 self.refuse(
@@ -342,7 +343,7 @@ class Recorder(TorchFunctionMode):
                 )
             with self.generators.drawing() if self.generators else contextlib.nullcontext():
                 return func(*args, **kwargs), overwritten
-        if is_pure:
+        if is_pure or name in ATTENTIONS:
             return func(*args, **kwargs), overwritten
         protected = tree_leaves((args[overwritten is not None :], kwargs))
         with effects.PurityCheck(protected) as check:

@@ -7,6 +7,7 @@ import torch
 from fastsde.cache import Key
 from fastsde.capture import spelling
 from fastsde.capture.trace import Call, Depends, Trace, Value, ancestors, leaves, substitute
+from fastsde.program.indexing import LOOKUPS
 from fastsde.program.moves import MOVES
 
 # Their results have the same shape, values and gradients under vmap as one call at a time.
@@ -86,7 +87,7 @@ def sign(trace: Trace) -> Signature:
         keywords = plain(list(call.kwargs.items()))
         parts.append((call.name, call.function, call.grad_enabled, *first, *rest, keywords))
         parts.append((plain(value), value.output))
-        if value.depends == Depends.STATE and call.name in MOVES:
+        if value.depends == Depends.STATE and call.name in MOVES and not _reads_table(call):
             settled += [v for v in call.inputs() if not v.depends and _is_index(v)]
     parts.append(plain(trace.results))
     reads_time = any(value.depends for call in trace.escapes for value in call.inputs())
@@ -115,6 +116,19 @@ def stepped_axis(call: Call) -> tuple[Value, int, tuple[Any, ...]] | None:
     return index, position - len(parts) if is_from_end else position, tuple(others)
 
 
+def looks_up(call: Call) -> bool:
+    """Whether the call searches or indexes at a place that depends on the state."""
+    if call.name not in LOOKUPS:
+        return False
+    indices = leaves((call.args[call.name in MOVES :], call.kwargs))
+    is_mask = call.name in MOVES and any(v.dtype in (torch.bool, torch.uint8) for v in indices)
+    return not is_mask and any(value.depends == Depends.STATE for value in indices)
+
+
+def _reads_table(call: Call) -> bool:
+    return looks_up(call) and all(v.depends != Depends.STATE for v in leaves(call.args[:1]))
+
+
 def is_zero(value: Value, tensor: Any) -> bool:
     """Whether a result is a constant zero, for which no noise need be drawn."""
     if value.depends or value.requires_grad:
@@ -131,7 +145,8 @@ def _free_axis(call: Call, position: int) -> int | None:
     if not isinstance(argument, Value) or argument.depends:
         return None
     if (call.name, position) in (("searchsorted", 0), ("bucketize", 1)):
-        return -1
+        # A search by the state is unrolled for one length.
+        return None if looks_up(call) else -1
     stepped = stepped_axis(call) if position == 0 else None
     return stepped and stepped[1]
 

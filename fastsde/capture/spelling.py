@@ -1,11 +1,13 @@
 """PyTorch has many spellings of one operation. This gives each a name, and says what it is like."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from fastsde.program import draws
+from fastsde.program.attention import ATTENTIONS
 from fastsde.program.functions import ELEMENTWISE
 from fastsde.program.moves import MOVES
 from fastsde.program.tensor_functions import FUNCTIONS
@@ -27,8 +29,8 @@ ESCAPES = _words(
     """__bool__ __int__ __index__ __float__ __complex__ __array__ __dlpack__ __format__ __repr__
     __contains__ item tolist numpy data_ptr equal allclose is_nonzero"""
 )
-# Random functions whose draws a kernel makes for itself.
-DRAWS = _words("dropout")
+# Functions that may be random, and whose draws a kernel makes for itself: see `is_draw`.
+DRAWS = frozenset([*(name.removesuffix("_") for name in draws.DRAWS), "dropout", *ATTENTIONS])
 RESHAPES = _words("view reshape view_as reshape_as flatten ravel unflatten squeeze unsqueeze")
 EXPANSIONS = _words("expand expand_as broadcast_to")
 CONVERSIONS = _words("to type type_as float double bool long int cpu cuda clone contiguous")
@@ -48,6 +50,14 @@ _ALIASES = {
     **dict.fromkeys(("and", "bitwise_and", "iand", "rand__"), "logical_and"),
     **dict.fromkeys(("or", "bitwise_or", "ior", "ror__"), "logical_or"),
     **dict.fromkeys(("linalg_pinv", "pinverse"), "pinv"),
+    **dict.fromkeys(("xor", "bitwise_xor", "ixor"), "logical_xor"),
+    **dict.fromkeys(("mod", "imod"), "remainder"),
+    **dict.fromkeys(("floordiv", "ifloordiv"), "floor_divide"),
+    **{f"arc{name}": f"a{name}" for name in _words("sin cos tan tan2 sinh cosh tanh")},
+    "fix": "trunc",
+    "_threshold": "threshold",
+    "special_gammaln": "lgamma",
+    "special_psi": "digamma",
     "pos": "positive",
     "radd": "add",
     "rmul": "mul",
@@ -61,19 +71,19 @@ _ALIASES = {
     "greater": "gt",
     "less": "lt",
     "special_expit": "sigmoid",
-    **{f"special_{name}": name for name in ("erf", "softmax", "log_softmax", "logsumexp")},
+    **{f"special_{name}": name for name in (*ELEMENTWISE, "softmax", "log_softmax", "logsumexp")},
     "linalg_vecdot": "vecdot",
     "data": "detach",
 }
 _IN_PLACE_OPERATORS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__")
 _ARITHMETIC = _words(
     """add sub rsub mul div rdiv rpow lerp lt le gt ge eq ne where masked_fill clamp clamp_min
-    clamp_max remainder floordiv floor_divide"""
+    clamp_max remainder rmod fmod floor_divide rfloordiv"""
 )
 _HAVE_ORDERS = ("pinv", "norm", "linalg_norm", "linalg_vector_norm")
 _PURE = _words(
     """bucketize searchsorted arange linspace eye max min embedding outer diag grad requires_grad
-    broadcast_tensors _set_grad_enabled"""
+    take take_along_dim one_hot broadcast_tensors _set_grad_enabled"""
 )
 
 
@@ -90,6 +100,16 @@ class Operation(NamedTuple):
     # Known to draw nothing, and to write to nothing else.
     is_pure: bool
     lifts: int
+
+
+def is_draw(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call draws from torch's generator in a way that a kernel can stand in for."""
+    if name == "scaled_dot_product_attention":
+        return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    if name == "multi_head_attention_forward":
+        return bool(args[10] and kwargs["training"])
+    # nn.init's functions write to their `tensor`.
+    return name in DRAWS and all(kwargs.get(key) is None for key in ("generator", "out", "tensor"))
 
 
 @functools.cache

@@ -12,13 +12,26 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastsde.program.draws import DRAWS
 from fastsde.program.functions import ELEMENTWISE
+from fastsde.program.indexing import LOOKUPS
 from fastsde.program.moves import MOVES
 from fastsde.program.tensor_functions import FUNCTIONS
 
 TRANSFORMS = ("enter_vmap", "leave_vmap", "wrap", "grad")
 FUSABLE = frozenset(
-    [*ELEMENTWISE, *MOVES, *FUNCTIONS, *TRANSFORMS, "reshape", "expand", "convert", "fill"]
+    [
+        *ELEMENTWISE,
+        *MOVES,
+        *FUNCTIONS,
+        *LOOKUPS,
+        *DRAWS,
+        *TRANSFORMS,
+        "reshape",
+        "expand",
+        "convert",
+        "fill",
+    ]
 )
 
 

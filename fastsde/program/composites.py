@@ -38,7 +38,7 @@ COMPOSITES: dict[str, Composite] = {}
 def composite(
     reference: Callable[..., Tensor], derivative: Formula, ulp: int
 ) -> Callable[[Formula], Formula]:
-    """Adds the decorated definition as an operation. Name it as PyTorch does, after an underscore."""
+    """Adds a definition as an operation. Name it as PyTorch does, after an underscore."""
 
     def add(definition: Formula) -> Formula:
         name = definition.__name__.removeprefix("_")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastsde.errors import NotFusableError
-from fastsde.program.rows import Rows
+from fastsde.program.rows import SUMMED, Rows, mixes_rows
 
 Draw = Callable[[str], Rows]
 
@@ -54,8 +54,10 @@ def _poisson(draw: Draw, input: Rows) -> Rows:
     root, square = rate.unary("sqrt"), w * w
     third = w * (square + 2) * (-1 / 72)
     fourth = (square * (1 / 270) + 7 / 810) * square - 8 / 405
-    large = rate + (root * w + (square + 2) * (1 / 6) + (third + fourth / root) / root)
-    return (rate >= 0).choose(is_small.choose(small, large.unary("floor")), math.nan)
+    excess = root * w + (square + 2) * (1 / 6) + (third + fourth / root) / root
+    whole = rate.unary("floor")
+    large = whole + (rate - whole + excess).unary("floor")
+    return (rate >= 0).choose(is_small.choose(small, large), math.nan)
 
 
 def _integers(draw: Draw, *args: Any, **named: Any) -> Rows:
@@ -67,22 +69,26 @@ def _integers(draw: Draw, *args: Any, **named: Any) -> Rows:
     return (draw("uniform") * (high - low)).unary("floor") + low
 
 
-def _ignoring_first(function: Callable[..., Rows]) -> Callable[..., Rows]:
-    return lambda draw, like, *args, **kwargs: function(draw, *args, **kwargs)
+def dropout(input: Rows, p: Any = 0.5, *_: Any, **__: Any) -> Rows:
+    if input.axis in (None, SUMMED):
+        raise mixes_rows()
+    p = p.symbol if isinstance(p, Rows) else p
+    kept = input.tracer.draw("uniform", input.symbol.width) >= p
+    return Rows(input.symbol * (kept * (0 if p == 1 else 1 / (1 - p))), input.shape, input.axis)
 
 
-# Those that end in an underscore overwrite their first argument.
+# Those that end in _ or _like come without the tensor that they overwrite or resemble.
 DRAWS: dict[str, Callable[..., Rows]] = {
     **dict.fromkeys(("rand", "rand_like"), lambda draw, *_, **__: draw("uniform")),
     **dict.fromkeys(("randn", "randn_like"), lambda draw, *_, **__: draw("normal")),
     "randint": _integers,
-    "randint_like": _ignoring_first(_integers),
+    "randint_like": _integers,
     "normal": _normal,
     "bernoulli": _bernoulli,
     "poisson": _poisson,
-    "normal_": _ignoring_first(_normal),
-    "uniform_": _ignoring_first(_uniform),
-    "bernoulli_": _ignoring_first(_bernoulli),
-    "exponential_": _ignoring_first(_exponential),
-    "log_normal_": lambda draw, like, mean=1.0, std=2.0: _normal(draw, mean, std).unary("exp"),
+    "normal_": _normal,
+    "uniform_": _uniform,
+    "bernoulli_": _bernoulli,
+    "exponential_": _exponential,
+    "log_normal_": lambda draw, mean=1.0, std=2.0: _normal(draw, mean, std).unary("exp"),
 }

@@ -47,8 +47,13 @@ def _inside(index: Any, length: int, value: Any) -> Any:
     return ((index >= 0) * (index < length)).choose(value, math.nan)
 
 
+def _wrapped(index: Any, length: int) -> Any:
+    return (index < 0).choose(index + length, index)
+
+
 def _taken(source: Rows, places: Rows) -> Rows:
-    return Rows(take(source.symbol, places.symbol), places.shape, places.axis)
+    axis = source.axis if places.axis is None else places.axis
+    return Rows(take(source.symbol, places.symbol), places.shape, axis)
 
 
 def _strides(source: Rows) -> list[int]:
@@ -71,7 +76,8 @@ def _beside(source: Rows, other: Rows, dim: int) -> tuple[Rows, Rows]:
         raise mixes_rows()
     if source.axis is not None:
         return source, _with_axis(other, source.axis)
-    return (source if other.axis in (dim, HIDDEN) else _with_axis(source, other.axis)), other
+    is_shared = other.axis in (None, dim, HIDDEN) or source.shape[other.axis] == 1
+    return (source if is_shared else _with_axis(source, other.axis)), other
 
 
 def _with_axis(x: Rows, axis: int | None) -> Rows:
@@ -83,7 +89,9 @@ def _with_axis(x: Rows, axis: int | None) -> Rows:
 def _firsts(source: Rows, shape: Sequence[int], dim: int, axis: int | None) -> np.ndarray:
     """For each element of a result, the source's column where its run along `dim` starts."""
     sizes = [1 if i in (dim, axis) else size for i, size in enumerate(shape)]
-    return np.tensordot(_strides(source), np.indices(sizes), 1)
+    return np.tensordot(
+        np.multiply(_strides(source), np.greater(source.shape, 1)), np.indices(sizes), 1
+    )
 
 
 def gather(input: Rows, dim: int, index: Rows, *, sparse_grad: bool = False) -> Rows:
@@ -131,7 +139,7 @@ def getitem(source: Rows, index: Any) -> Rows:
 
     # For each sliced or new axis of the result, its columns; None for the batch's.
     sliced: list[Sequence[int] | None] = []
-    terms: list[Rows] = []
+    terms: list[tuple[Rows, int, int]] = []
     # Of the tensors among the parts: their shapes, and how many sliced axes come before each.
     shapes, positions = [], []
     offset, batch_from_end = 0, None
@@ -150,9 +158,7 @@ def getitem(source: Rows, index: Any) -> Rows:
             else:
                 batch_from_end = _counts_rows(part, size)
         elif isinstance(part, Rows):
-            wrapped = (part < 0).choose(part + size, part)
-            is_whole_table = size == math.prod(source.row_shape)
-            terms.append(wrapped if is_whole_table else _inside(wrapped, size, wrapped * stride))
+            terms.append((part, size, stride))
         elif isinstance(part, slice):
             sliced.append([column * stride for column in range(size)[part]])
         elif type(part) is int:
@@ -160,12 +166,21 @@ def getitem(source: Rows, index: Any) -> Rows:
         else:
             raise NotFusableError("mixes a list with an index that depends on the state")
 
+    def columns(*indices: Symbol) -> Symbol:
+        found = []
+        for each, (_, size, stride) in zip(indices, terms, strict=True):
+            wrapped = _wrapped(each, size)
+            # `take` checks the range of the whole table.
+            is_whole = size == math.prod(source.row_shape)
+            found.append(wrapped if is_whole else _inside(wrapped, size, wrapped * stride))
+        return sum(found[1:], found[0])
+
     # The tensors' axes stand where the tensors did if those are neighbours, and else first.
     before = positions[0] if len(set(positions)) == 1 else 0
     middle = np.broadcast_shapes(*shapes)
     places = pointwise(
-        lambda first, *rest: sum(rest, first),
-        *terms,
+        columns,
+        *(part for part, _, _ in terms),
         shape=middle,
         axis=None if batch_from_end is None else len(middle) - batch_from_end,
     )
@@ -240,7 +255,9 @@ def _one_hot(input: Rows, num_classes: int = -1) -> Rows:
 LOOKUPS: dict[str, Callable[..., Rows]] = {
     "getitem": getitem,
     "gather": gather,
-    "take_along_dim": lambda input, indices, dim: gather(input, dim, indices),
+    "take_along_dim": lambda input, indices, dim: gather(
+        input, dim, _wrapped(indices, input.shape[dim])
+    ),
     "index_select": _index_select,
     "take": _take,
     "embedding": _embedding,

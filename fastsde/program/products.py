@@ -27,9 +27,7 @@ def linear(input: Rows, weight: Rows, bias: Rows | None = None) -> Rows:
     is_plain = bias is None or (bias.constant is not None and bias.shape == weight.shape[:1])
     is_layer = len(weight.shape) == 2 and input.axis not in (None, SUMMED, len(input.shape) - 1)
     if is_layer and is_plain and weight.constant is not None:
-        result = _with_weight(
-            input.symbol, weight.constant, None if bias is None else bias.constant
-        )
+        result = with_weight(input.symbol, weight.constant, None if bias is None else bias.constant)
         return Rows(result, (*input.shape[:-1], weight.shape[0]), input.axis)
     product = einsum("...k,mk->...m" if len(weight.shape) == 2 else "...k,k->...", input, weight)
     return product if bias is None else product + bias
@@ -140,7 +138,7 @@ def _as_layer(
         matrix = matrix.permute([list(w_axes).index(letter) for letter in w_kept | summed])
     if (len(w_kept), len(summed)) != (1, 1):
         matrix = matrix.reshape(-1, math.prod(summed.values()))
-    return _with_weight(_arranged(x, x_axes, x_kept | summed), matrix), x_kept | w_kept
+    return with_weight(_arranged(x, x_axes, x_kept | summed), matrix), x_kept | w_kept
 
 
 def _is_row_layer(weight: Rows, x: Rows, summed: Axes) -> bool:
@@ -173,7 +171,7 @@ def _runs(x: Symbol, size: int) -> list[Symbol]:
     return [x.regroup(picks(np.arange(start, start + size))) for start in range(0, x.width, size)]
 
 
-def _with_weight(x: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:
+def with_weight(x: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:
     """Applies the layer to each run of columns that is as long as its input."""
     size = weight.shape[1]
     if not size or x.width > _MAX_RUNS * size:
@@ -221,7 +219,7 @@ def conv1d(
     parts = []
     for window, matrix in zip(windows, weight.constant.flatten(1).chunk(groups), strict=True):
         sources = tuple((c,) if c >= 0 else () for c in window.ravel().tolist())
-        parts.append(_with_weight(input.symbol.regroup(sources), matrix))
+        parts.append(with_weight(input.symbol.regroup(sources), matrix))
     samples, positions = windows.shape[1:3]
     own = {"g": groups, "s": samples, "p": positions, "o": outputs // groups}
     result = _arranged(symbols.join(parts), own, {letter: own[letter] for letter in "sgop"})

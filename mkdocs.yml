@@ -36,6 +36,7 @@ nav:
   - Start:
       - install.md
       - from-torchsde.md
+      - recipes.md
       - latent-sde.md
       - sde-gan.md
       - tutorial.md

@@ -65,6 +65,7 @@ class Results:
             "Brownian objects, adaptive steps and habits of f: times faster": self._ratios(
                 "habits"
             ),
+            "Heston and jumps: times faster than each peer": self._ratios("simulation"),
             "Outside the kernel, in a warm training step on motions": self._host(),
             "Share of the processor's peak": self._share_of_limit(),
             "Seconds for the first training step, compilation included": self._first_calls(),

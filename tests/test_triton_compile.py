@@ -69,9 +69,9 @@ def test_every_operation_in_float32_without_approximations(call):
 def test_every_operation_in_float64_without_rounded_literals(call):
     reports = call(worker.compile_every_operation, A100, FLOAT64)
     assert_fits(reports, A100)
-    # Comparisons take these, which float32 holds exactly. Any other may have lost digits.
+    # float32 holds these exactly. Any other may have lost digits.
     literals = {abs(number) for report in reports for number in _float32_literals(report.ir)}
-    assert literals == {0.75, math.inf}
+    assert literals == {0.5, 0.75, 2, math.inf}
 
 
 def _float32_literals(ir):

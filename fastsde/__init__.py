@@ -20,6 +20,9 @@ from fastsde.backends.tape_memory import set_tape_budget
 from fastsde.brownian import BrownianInterval, BrownianTree, brownian_interval_like
 from fastsde.errors import FallbackWarning, KernelUnavailableError, NotFusableError
 from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
+from fastsde.ode.cdeint import cdeint
+from fastsde.ode.odeint import odeint, odeint_adjoint
+from fastsde.patching import patch
 from fastsde.paths import (
     causal_fill,
     hermite_cubic_coefficients_with_backward_differences,
@@ -28,7 +31,6 @@ from fastsde.paths import (
     observation_intensity,
 )
 from fastsde.solver.explain import explain
-from fastsde.solver.patch import patch
 from fastsde.solver.sdeint import sdeint, sdeint_adjoint
 
 # So that `from fastsde.settings import ...` works as it does for torchsde.
@@ -54,11 +56,14 @@ __all__ = [
     "SDEStratonovich",
     "brownian_interval_like",
     "causal_fill",
+    "cdeint",
     "explain",
     "hermite_cubic_coefficients_with_backward_differences",
     "linear_interpolation_coeffs",
     "natural_cubic_coeffs",
     "observation_intensity",
+    "odeint",
+    "odeint_adjoint",
     "patch",
     "sdeint",
     "sdeint_adjoint",

@@ -299,11 +299,11 @@ def never_compiled(function: Callable[..., T]) -> Callable[..., T]:
     """torch.compiler.disable, which would take seconds to import a compiler that nobody uses."""
     disabled: list[Callable[..., T]] = []
 
-    def call(*args: Any) -> T:
+    def call(*args: Any, **kwargs: Any) -> T:
         if not disabled:
             if "torch._dynamo" not in sys.modules:
-                return function(*args)
+                return function(*args, **kwargs)
             disabled.append(torch.compiler.disable(function))
-        return disabled[0](*args)
+        return disabled[0](*args, **kwargs)
 
     return call

@@ -24,7 +24,8 @@ class Step(NamedTuple):
     t0: Tensor
     t1: Tensor
     dt: Tensor
-    dW: Rows
+    # None for an ODE.
+    dW: Rows = None
     # The integral of W(s) - W(t0) over the step, for schemes that ask for it.
     dU: Rows = None
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from fastsde.capture.effects import Generators, memory_of
 from fastsde.capture.reach import Reach
 from fastsde.capture.snapshot import Snapshot
+from fastsde.solver.equation import Equation
 from fastsde.solver.pieces import Piece
-from fastsde.torch_internals import unseen_by_checkpoints
+from fastsde.torch_internals import FAULT, is_transformed, unseen_by_checkpoints
 
 # (the inputs, the outputs' cotangents) -> the inputs' gradients
 Pullback = Callable[[Sequence[Tensor], Sequence[Tensor | None]], Sequence[Tensor | None]]
@@ -54,18 +55,57 @@ def _gradients(
     return [next(found) if x.requires_grad else None for x in inputs]
 
 
-def only_for(
-    parameters: Sequence[Tensor], solve: Piece, states: Sequence[Tensor]
+def parameters(sde: Any, given: Iterable[Tensor] | None) -> list[Tensor]:
+    if given is None:
+        given = sde.parameters() if isinstance(sde, torch.nn.Module) else ()
+    return [tensor for tensor in given if tensor.requires_grad]
+
+
+def leaves_out(sde: Equation, chosen: list[Tensor]) -> bool:
+    """Whether f or g can reach a tensor that needs a gradient, and is none of these."""
+    if FAULT or is_transformed() or not torch.is_grad_enabled():
+        return False
+    listed = set(map(id, chosen))
+    tensors = sde.known.inputs if sde.known else Reach(sde.functions.values()).tensors
+    return any(tensor.requires_grad and id(tensor) not in listed for tensor in tensors)
+
+
+class _WithZeroGradients(torch.autograd.Function):
+    """As under torchsde's adjoint, a parameter that f and g never use gets zeros and not None."""
+
+    @staticmethod
+    def forward(ctx: Any, y0: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.parameters = parameters
+        return y0.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, ...]:
+        return cotangent, *map(torch.zeros_like, ctx.parameters)
+
+
+def with_parameters(
+    sde: Equation,
+    listed: Iterable[Tensor] | None,
+    solve: Piece,
+    states: Sequence[Tensor],
+    times: Sequence[Tensor] = (),
 ) -> tuple[Tensor, list[Tensor]]:
-    """solve(states), with gradients for the states and these tensors alone."""
-    inner = [state.view_as(state) for state in states]
+    """solve(states). If tensors are `listed`, only they, the states and times get gradients."""
+    chosen = parameters(sde.owner, listed)
+    if chosen and torch.is_grad_enabled() and not is_transformed():
+        # A lazy one has no shape until f is called.
+        shaped = [tensor for tensor in chosen if not torch.nn.parameter.is_lazy(tensor)]
+        states = [_WithZeroGradients.apply(states[0], *shaped), *states[1:]]
+    if listed is None or not leaves_out(sde, chosen):
+        return solve(states)
+    inner, chosen = [state.view_as(state) for state in states], [*chosen, *times]
     trajectory, finals = solve(inner)
     outputs = [trajectory, *finals]
     trajectory, *finals = _Node.apply(
-        lambda _, cotangents: _gradients(outputs, [*inner, *parameters], cotangents),
+        lambda _, cotangents: _gradients(outputs, [*inner, *chosen], cotangents),
         outputs,
         *states,
-        *parameters,
+        *chosen,
     )
     return trajectory, finals
 

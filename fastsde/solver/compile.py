@@ -144,7 +144,7 @@ def build(
     noise: Sequence[Any] = [
         tracer.table(table, per_step=True, per_row=True) for table in increments
     ]
-    if setting.draws_noise:
+    if setting.draws_noise and setting.channels:
         draw = functools.partial(tracer.draw, "normal", setting.channels)
         noise = from_normals(
             draw(BROWNIAN_STREAM), draw(LEVY_AREA_STREAM) if scheme.needs_dU else None, dt

@@ -5,7 +5,6 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -15,14 +14,12 @@ from torchsde import sdeint_adjoint as torchsde_sdeint_adjoint
 
 from fastsde import brownian
 from fastsde.brownian import seeding
-from fastsde.capture.reach import Reach
 from fastsde.errors import NotFusableError
 from fastsde.precision import working_dtype
-from fastsde.solver import adjoint as adjoint_of
-from fastsde.solver import equation, grid, logqp, problem, run
+from fastsde.solver import adjoint, equation, grid, logqp, problem, run
 from fastsde.solver.problem import Problem
 from fastsde.solver.reporting import report, warn, warn_once
-from fastsde.torch_internals import FAULT, is_transformed, never_compiled
+from fastsde.torch_internals import never_compiled
 
 DEFAULT_DT = 1e-3
 _SUSPICIOUS_STEPS = 100_000
@@ -155,19 +152,12 @@ def _solve(given: Arguments, is_adjoint: bool) -> Any:
     if task.grid.steps > _SUSPICIOUS_STEPS and given.dt is DEFAULT_DT and not given.adaptive:
         message = f"This solve takes {task.grid.steps:,} steps at the default dt={DEFAULT_DT}."
         warn_once(given.sde, f"{message} Pass a dt that suits ts.", UserWarning)
-    is_listed = is_adjoint and given.adjoint_params is not None
-    if is_listed:
-        given.adjoint_params = tuple(given.adjoint_params)
-    parameters = _adjoint_parameters(given.sde, given.adjoint_params) if is_adjoint else []
     if given.method == "log_ode":
-        return _hand_over(given, is_adjoint, task, parameters)
-    if parameters and torch.is_grad_enabled() and not is_transformed():
-        # A lazy one has no shape until f is called.
-        shaped = [tensor for tensor in parameters if not torch.nn.parameter.is_lazy(tensor)]
-        task = task._replace(y0=_WithZeroGradients.apply(task.y0, *shaped))
-    if is_listed and _leaves_out(task, parameters):
-        trajectory, extra_state = adjoint_of.only_for(
-            parameters,
+        return _hand_over(given, is_adjoint, task)
+    if is_adjoint:
+        trajectory, extra_state = adjoint.with_parameters(
+            task.equation,
+            given.adjoint_params,
             lambda states: run.solve(
                 task._replace(y0=states[0], extra_state=tuple(states[1:]) or None), given.backend
             ),
@@ -181,35 +171,7 @@ def _solve(given: Arguments, is_adjoint: bool) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _adjoint_parameters(sde: Any, given: Iterable[Tensor] | None) -> list[Tensor]:
-    if given is None:
-        given = sde.parameters() if isinstance(sde, torch.nn.Module) else ()
-    return [tensor for tensor in given if tensor.requires_grad]
-
-
-def _leaves_out(task: Problem, parameters: list[Tensor]) -> bool:
-    """Whether f or g can reach a tensor that needs a gradient, and is none of these."""
-    if FAULT or is_transformed() or not torch.is_grad_enabled():
-        return False
-    sde, listed = task.equation, set(map(id, parameters))
-    tensors = sde.known.inputs if sde.known else Reach(sde.functions.values()).tensors
-    return any(tensor.requires_grad and id(tensor) not in listed for tensor in tensors)
-
-
-class _WithZeroGradients(torch.autograd.Function):
-    """As under torchsde's adjoint, a parameter that f and g never use gets zeros and not None."""
-
-    @staticmethod
-    def forward(ctx: Any, y0: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.parameters = parameters
-        return y0.clone()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, ...]:
-        return cotangent, *map(torch.zeros_like, ctx.parameters)
-
-
-def _hand_over(given: Arguments, is_adjoint: bool, task: Problem, parameters: list[Tensor]) -> Any:
+def _hand_over(given: Arguments, is_adjoint: bool, task: Problem) -> Any:
     report(given.sde, given.backend, NotFusableError(LOG_ODE), "Solving with torchsde")
     ours = ("backend", "seed", "unused_kwargs")
     theirs = {name: value for name, value in vars(given).items() if name not in ours}
@@ -230,7 +192,9 @@ def _hand_over(given: Arguments, is_adjoint: bool, task: Problem, parameters: li
         )
     if not is_adjoint:
         return torchsde_sdeint(**theirs)
-    if _leaves_out(task, parameters):
+    if given.adjoint_params is not None:
+        theirs["adjoint_params"] = tuple(given.adjoint_params)
+    if adjoint.leaves_out(task.equation, adjoint.parameters(given.sde, theirs["adjoint_params"])):
         message = (
             "f or g uses a tensor that is not in adjoint_params, so log_ode gives it no gradient."
         )

@@ -77,12 +77,12 @@ class Stepwise:
 
         def advance(step: int, current: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             t0, t1, dt = times[step], times[step + 1], dts[step]
-            increments: Sequence[Any]
-            if noise.bm is None:
+            increments: Sequence[Any] = ()
+            if noise.bm is None and self.channels:
                 increments = brownian.from_normals(
                     first(step), second(step) if scheme.needs_dU else None, dt
                 )
-            else:
+            elif self.channels:
                 answer = noise.ask(on_host[step], on_host[step + 1])
                 increments = [part.to(y.dtype, copy=copies) for part in answer]
             return scheme.next_states(field, Step(t0, t1, dt, *increments), *current)

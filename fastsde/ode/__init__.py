@@ -1,0 +1,1 @@
+"""`odeint` and `cdeint`: torchdiffeq's and torchcde's arguments, in front of the solver."""

@@ -33,6 +33,7 @@ from fastsde.solver.scout import Scout
 from fastsde.solver.stretches import WATCHED_STEPS
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, assert_same_solve, brownian, values_and_gradients
+from tests.test_capture_traps import ClipGradient
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastsde.FallbackWarning")
 
@@ -517,6 +518,57 @@ def test_the_adjoint_after_a_long_watch(mixes):
 
     CACHE.clear()
     assert_equals_torchsde(Custom(drift), solve=fastsde.sdeint_adjoint, dt=1 / STEPS)
+
+
+def switched(s, t, y):
+    a, b = s.layer(y).tanh().chunk(2, 1)
+    parts = [a * t]
+    x = torch.cat(parts, 1).to(y.dtype)
+    parts.append(b + torch.zeros_like(x))
+    return s.switch(s, torch.cat(parts, 1))
+
+
+def in_bfloat16(s, x):
+    with torch.autocast("cpu", enabled=s.is_on):
+        return s.narrow(x.detach().float()).double() if s.is_on else x
+
+
+SWITCHES = {
+    "keeps a value": lambda s, x: (s.is_on and s.kept.append(x)) or x,
+    "reads a value": lambda s, x: x * (x.sum().item() if s.is_on else 1),
+    "another operation": lambda s, x: x.sin() if s.is_on else x.cos(),
+    "one more operation": lambda s, x: x.sin() if s.is_on else x,
+    "writes": lambda s, x: (2 * x).relu_() if s.is_on else 2 * x,
+    "another shape": lambda s, x: (x[:, None] * (s.matrix if s.is_on else s.matrix[:1])).sum(1),
+    "vmap": lambda s, x: torch.vmap(torch.sin)(x) if s.is_on else x.sin(),
+    "a custom function": lambda s, x: ClipGradient.apply(x) if s.is_on else x,
+    "autocast": in_bfloat16,
+}
+
+
+@pytest.mark.parametrize("switch", named(SWITCHES))
+def test_a_call_that_stops_repeating_the_last_solves_has_real_values(switch):
+    kept = {}
+
+    def between(sde, turn):
+        sde.switch, sde.is_on, sde.narrow = switch, turn == 4, nn.Linear(SIZE, SIZE)
+        sde.kept = kept["values"] = []
+        kept["weight"] = sde.layer.weight
+
+    def observe():
+        first = kept["values"][:1]
+        found = first and [*first, *torch.autograd.grad(first[0].sum(), kept["weight"])]
+        return [x.round(decimals=8).tolist() for x in found]
+
+    assert_same_history(lambda: (switched, observe), between, solves=6, dt=0.25)
+
+
+def test_a_warm_solve_leaves_the_arithmetic_on_y_to_the_kernel():
+    sde, y0 = Custom(lambda s, t, y: s.layer(y).erf()), initial_state()
+    for _ in range(3):
+        with torch.profiler.profile() as profile:
+            fastsde.sdeint(sde, y0, [0, 1], dt=0.25)
+    assert "aten::erf" not in {event.name for event in profile.events()}
 
 
 def test_no_bytecode_is_read_and_no_hook_is_set():

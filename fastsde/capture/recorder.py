@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastsde.capture import effects
 from fastsde.capture.effects import OUT_OF_PLACE, memory_of, unwrapped
+from fastsde.capture.script import Script, kind_of
 from fastsde.capture.spelling import (
     ESCAPES,
     FLOATS,
@@ -105,9 +106,12 @@ def _refusal(name: str, line: tuple[str, int], problem: str, advice: str = "") -
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, autocast: torch.autocast | None, may_seed: bool) -> None:
+    def __init__(
+        self, autocast: torch.autocast | None, may_seed: bool, script: Script | None
+    ) -> None:
         """`autocast` is the caller's, if it has been switched off for this call."""
         super().__init__()
+        self.script = script
         self.obstacles: list[NotFusableError] = []
         # Tensors that outlive the call and were written to, each with its earlier values; and
         # those to which it only added a whole number, each with that number.
@@ -144,9 +148,14 @@ class Recorder(TorchFunctionMode):
         for line, array, before in self._lent:
             if array.tobytes() != before:
                 self.obstacles.append(_refusal("numpy", line, "is written to", OUT_OF_PLACE))
-        tensors = self._tensors
-        kinds = [(t.shape, t.dtype, t.device, t.requires_grad, type(t), t.layout) for t in tensors]
-        structure = Structure(tuple(kinds), tuple(self._calls), results, len(inputs), grad_enabled)
+        tensors, script = self._tensors, self.script
+        last = script and (len(script.lines), script.structure.results)
+        if script and last == (len(self._calls), results) and script.agrees(tensors):
+            structure = script.structure
+        else:
+            self.catch_up()
+            kinds, calls = tuple(map(kind_of, tensors)), tuple(self._calls)
+            structure = Structure(kinds, calls, results, len(inputs), grad_enabled)
         tensors = list(map(unwrapped, tensors)) if self._within else tensors
         return result, Recording(
             structure, tensors, self._numbers, self._given, self._lines, self._draws
@@ -158,16 +167,8 @@ class Recorder(TorchFunctionMode):
         operation = _OPERATIONS[func]
         if operation is None or len(self._calls) > MAX_CALLS:
             return func(*args, **kwargs) if kwargs else func(*args)
-        frame: Any = sys._getframe(1)
-        while (file := frame.f_code.co_filename).startswith(_LIBRARIES):
-            frame = frame.f_back
-        self._line = (file, frame.f_lineno)
         name, in_place, is_pure, lifts = operation
         grad_enabled, self._is_derived = torch.is_grad_enabled(), False
-        if not grad_enabled and self._is_in_custom_function():
-            self.refuse(name, *effects.CUSTOM_FUNCTION)
-        if name == "_set_grad_enabled":
-            self._expects_gradients = args[0]
         counted, slots = len(self._numbers), self._slots
         arguments: tuple[Any, ...] = tuple(map(slots.get, map(id, args)))
         if None not in arguments:
@@ -183,6 +184,27 @@ class Recorder(TorchFunctionMode):
             keywords = (*kwargs, *self._template(kwargs.values(), lifts))
             in_place = in_place or bool(kwargs.get("inplace"))
             is_pure = is_pure and kwargs.get("out") is None
+        is_custom = not grad_enabled and self._is_in_custom_function()
+        if script := self.script:
+            position = len(self._calls)
+            for call in script.structure.calls[position : position + 1]:
+                is_same = (func, arguments, keywords, grad_enabled) == (*call[:3], call[5])
+                if is_same and not is_custom and script.agrees(self._tensors):
+                    self._line = script.lines[position]
+                    result = script.answer(call, args, kwargs, self._tensors)
+                    for part in result if isinstance(result, tuple) else (result,):
+                        slot = slots.get(id(part)) or self._enter(part)
+                        if self._is_derived:
+                            self._derived.add(slot)
+                    self._calls.append(call)
+                    self._lines.append(self._line)
+                    return result
+            self.catch_up()
+        self._locate()
+        if is_custom:
+            self.refuse(name, *effects.CUSTOM_FUNCTION)
+        if name == "_set_grad_enabled":
+            self._expects_gradients = args[0]
         try:
             if is_pure and not in_place:
                 result = func(*args, **kwargs) if kwargs else func(*args)
@@ -220,6 +242,17 @@ class Recorder(TorchFunctionMode):
         if len(self._calls) > MAX_CALLS:
             self.obstacles.append(NotFusableError(f"it has over {MAX_CALLS:,} operations"))
         return result
+
+    def catch_up(self) -> None:
+        script, self.script = self.script, None
+        if script:
+            script.catch_up()
+
+    def _locate(self) -> None:
+        frame: Any = sys._getframe(2)
+        while (file := frame.f_code.co_filename).startswith(_LIBRARIES):
+            frame = frame.f_back
+        self._line = (file, frame.f_lineno)
 
     def _is_in_custom_function(self) -> bool:
         """One switches both kinds of gradient off, unseen. The whole solve may be in another."""

@@ -12,6 +12,7 @@ from fastsde.cache import CACHE
 from fastsde.capture.lowering import Lowering
 from fastsde.capture.parser import Parser, Variation
 from fastsde.capture.recorder import Recording
+from fastsde.capture.script import can_script
 from fastsde.capture.signature import Signature, is_zero, sign
 from fastsde.capture.trace import Trace, Value, ancestors
 from fastsde.errors import NotFusableError
@@ -32,6 +33,7 @@ class Stage:
         if (trace := CACHE.get(key)) is None:
             trace, size = Parser(*key).parse(), _BYTES_PER_CALL * len(key[0].calls)
             trace.signature = sign(trace)
+            trace.can_script = can_script(key[0], trace)
             CACHE.put(key, trace, size)
             if (batch := trace.inputs[1].shape[0]) > 1 and not trace.obstacles:
                 CACHE.put((Stage, _with_one_row(key[0], batch), key[1]), trace, size)

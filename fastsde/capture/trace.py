@@ -95,6 +95,7 @@ class Trace:
     saw_no_gradient: bool = False
     # What decides the compiled step, and what that step reads: see `signature`.
     signature: Any = None
+    can_script: bool = False
 
 
 def substitute(item: Any, kind: type, change: Callable[[Any], Any]) -> Any:

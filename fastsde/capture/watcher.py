@@ -4,7 +4,9 @@ A call may be repeated by a kernel if it leaves all that it can reach as it was,
 counters that nothing reads.
 """
 
+import contextlib
 import os
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from fastsde.capture import effects
 from fastsde.capture.effects import memory_of
 from fastsde.capture.reach import Holder, Reach
 from fastsde.capture.recorder import Recorder
+from fastsde.capture.script import Script
 from fastsde.capture.snapshot import Change, Snapshot, write
 from fastsde.capture.stage import Stage
 from fastsde.capture.tally import Tally
@@ -48,7 +51,10 @@ class Count(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, functions: Iterable[Any], y0: Tensor) -> None:
+    def __init__(self, functions: Iterable[Any], y0: Tensor, skips_arithmetic: bool) -> None:
+        """`skips_arithmetic`: nobody needs the values that the first calls return."""
+        self._skips_arithmetic = skips_arithmetic
+        self._shelves: dict[str, deque[Script]] = {}
         self._roots, self._autocast, kind = list(functions), None, y0.device.type
         if is_autocasting(y0):
             self._autocast = torch.autocast(kind, torch.get_autocast_dtype(kind))
@@ -89,7 +95,16 @@ class Watcher:
     def call(
         self, name: str, function: Callable[..., Any], inputs: list[Tensor], is_first: bool
     ) -> tuple[Any, Stage]:
-        recorder = Recorder(self._autocast, self._may_seed or not is_first)
+        script = None
+        if is_first and self._skips_arithmetic:
+            mode = (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+            key = (Script, self.code, name, inputs[1].shape, torch.get_default_dtype(), *mode)
+            # Out of the cache while it is in use, since another thread could spend it.
+            found: Any = CACHE.get(key) or CACHE.put(key, (deque(maxlen=1),), 1 << 16)
+            shelf = self._shelves[name] = found[0]
+            with contextlib.suppress(IndexError):
+                script = shelf.pop()
+        recorder = Recorder(self._autocast, self._may_seed or not is_first, script)
         unseen = effects.UnseenWork(recorder) if self.looks_closely else None
         printed, known = effects.OUTPUT.count, len(self.obstacles)
         tallies = self._lend_tallies()
@@ -121,6 +136,11 @@ class Watcher:
             return result, stage
         self._judge_state(stage, counts, summed, is_first)
         self.obstacles += stage.obstacles()
+        if self.obstacles or not self.is_settled:
+            recorder.catch_up()
+        if script and recorder.script:
+            script.start()
+            self._shelves.pop(name).append(script)
         return result, stage
 
     def call_unrecorded(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
@@ -238,6 +258,13 @@ class Watcher:
             return stage.name
         file, line = (code.co_filename, code.co_firstlineno) if code else lines[0]
         return f"{stage.name} at {os.path.basename(file)}:{line}"
+
+    def keep_scripts(self, stages: Iterable[Stage]) -> None:
+        """For first calls that have proved steady."""
+        for stage in stages:
+            shelf, (structure, *_, lines, _) = self._shelves.pop(stage.name, None), stage.recording
+            if shelf is not None and not stage.strangers and stage.trace.can_script:
+                shelf.append(Script(structure, lines, stage.trace))
 
     def end_step(self) -> None:
         """A number that the step's calls only added to is lent a Tally from now on."""

@@ -68,6 +68,8 @@ class _Steps(Stepwise):
 class _Watched(Watched):
     """Its first call of the drift is the first step's too, and `take` takes unfused steps."""
 
+    _needs_first_results = True
+
     def __init__(self, take: Steps, problem: Problem, kernel: Any, refuse: Any, *_: Any) -> None:
         self._take = take
         self._unused: list[Tensor] = []

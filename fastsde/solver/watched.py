@@ -40,6 +40,8 @@ Solution = tuple[Tensor, list[Tensor]]
 class Watched:
     """Making it calls each of the user's functions once."""
 
+    _needs_first_results = False
+
     def __init__(
         self,
         problem: Problem,
@@ -53,7 +55,7 @@ class Watched:
         self.problem, equation, y0 = problem, problem.equation, problem.y0
         self._refuse, self._must_pay, self._grad_enabled = refuse, pays, torch.is_grad_enabled()
         self._names = call_names(problem.scheme, *equation.kind, True)
-        self.watcher = Watcher(equation.functions.values(), y0)
+        self.watcher = Watcher(equation.functions.values(), y0, not self._needs_first_results)
         self.first: dict[str, Stage] = {}
         # The steps that were asked for, and those that the user's counters have counted.
         self.steps_taken = self._steps_counted = 0
@@ -226,6 +228,7 @@ class Watched:
             and not self._trust(stages, grid.steps).steps_to_watch
         ):
             self._steady = self._record(stages, grid, noise)
+            self.watcher.keep_scripts(self.first.values())
         return self._steady is not None
 
     def _stretch(

@@ -65,6 +65,8 @@ def read_unlabelled(arguments: argparse.Namespace) -> Contents:
     contents = read_contents(arguments.data, None, options)
     if contents.X.isna().all(axis=None):
         raise ValueError(f"{arguments.data}: every value is missing, so there is nothing to learn.")
+    if contents.cells is None:
+        return contents._replace(roles={"series": "series", "time": "time"})
     return contents
 
 

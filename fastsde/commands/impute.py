@@ -59,9 +59,13 @@ def _table(contents: Contents, filled: pd.DataFrame) -> pd.DataFrame:
     """The file's own rows and columns, in its order."""
     if contents.cells is None:
         return filled.reset_index()
-    table = contents.cells.copy()
+    table, roles = contents.cells[~contents.cells.index.duplicated()].copy(), contents.roles
+    if "value" in roles:  # a row for each reading
+        table = table[
+            [roles[r] for r in ("series", "time", "label") if roles.get(r) in table]
+        ].copy()
     table[list(filled.columns)] = filled.reindex(table.index)
     times = table.index.get_level_values(1)
     if times.dtype.kind in "if":  # which may have had decimal commas
-        table[contents.roles["time"]] = times
+        table[roles["time"]] = times
     return table.reset_index(drop=True)

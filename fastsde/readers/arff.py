@@ -9,7 +9,7 @@ import re
 
 import pandas as pd
 
-from fastsde.readers import panel, tagged
+from fastsde.readers import archives, panel
 from fastsde.readers.cells import TEXT
 from fastsde.readers.columns import candidates
 from fastsde.readers.labels import complete, to_labels
@@ -23,8 +23,8 @@ _BETWEEN = re.compile(r"\s*,\s*|\s+")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", **{mark: mark for mark in "\\'\"%"}}
 
 
-def read_arff(text: bytes, options: Options) -> panel.Data:
-    header, lines = tagged.sections(text, ("@relation", "@attribute", "@end"), "%")
+def read(text: bytes, options: Options) -> panel.Data:
+    header, lines = archives.sections(text, ("@relation", "@attribute", "@end"), "%")
     attributes = [_attribute(line, rest) for line, tag, rest in header if tag == "@attribute"]
     name, kind = attributes[-1] if attributes else ("", "")
     is_relational = any(tag == "@end" for _, tag, _ in header)
@@ -38,8 +38,8 @@ def read_arff(text: bytes, options: Options) -> panel.Data:
         raise ValueError(f"it has no labels. If {shown(name)} is one, pass it as --label-column.")
 
     rows = {n: _row(n, line, len(values), is_relational, has_label) for n, line in lines.items()}
-    series = tagged.to_series({line: channels for line, (channels, _) in rows.items()}, options)
-    X = panel.from_arrays(panel.unpadded(series), options)
+    series = archives.to_series({line: channels for line, (channels, _) in rows.items()}, options)
+    X = archives.to_frame(series, options, None)
     if not has_label:
         return X, None
     options = dataclasses.replace(options, regression=options.regression or kind in _NUMERIC)

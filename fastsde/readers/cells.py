@@ -44,6 +44,8 @@ def read_table(text: bytes, separator: str, start: int) -> tuple[pd.DataFrame, p
         heights += sum(np.asarray(pc.count_substring(pa.array(table[n]), "\n")) for n in table)
     lines = start + 1 + heights.cumsum() - heights
     table = without_blank_rows(table.set_axis(lines).apply(lambda cells: cells.str.strip()))
+    is_total = table[0].iloc[-50:].str.fullmatch("(?i)(grand )?totals?").to_numpy(bool)
+    refuse_first(is_total & (not is_total[:-1].any()), table[0].iloc[-50:], "holds totals")
     return table, pd.Series(widths, lines)[table.index]
 
 
@@ -86,6 +88,12 @@ def check_size(rows: int, columns: int) -> None:
 
 def is_blank(cells: pd.Series) -> np.ndarray:
     return (cells == "" if cells.dtype == TEXT else cells.isna()).to_numpy(bool)
+
+
+def refuse_first(faults: np.ndarray, cells: pd.Series, fault: str) -> None:
+    if faults.any():
+        line = cells.index[faults.argmax()]
+        raise ValueError(f"line {line} {fault}. Correct it, or pass --skip-lines {line}.")
 
 
 def without_blank_rows(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,6 +1,5 @@
-"""A long table's channels: its columns, their categories, and the variables in its rows."""
+"""A long table's channels: which of them to read, and those that categories become."""
 
-import re
 import warnings
 from collections.abc import Iterable
 
@@ -8,18 +7,13 @@ import numpy as np
 import pandas as pd
 
 from fastsde.readers import panel
-from fastsde.readers.cells import check_size, is_blank
+from fastsde.readers.cells import check_size
+from fastsde.readers.disguises import numbers_rows
 from fastsde.readers.labels import to_categories
-from fastsde.readers.numbers import whole_numbers
 from fastsde.readers.options import Options
 from fastsde.readers.wording import folded, is_among, listed, shown
 
 MAX_LEVELS = 100
-# What pandas, R, readr, Arrow and Spark call row numbers that they wrote or read back.
-_ROW_NUMBERS = re.compile(
-    r"(?i:unnamed: ?\d+(\.\d+)?|index|level_0|row[ _.]?(names?|number|no|id)?)"
-    r"|\.\.\.\d+|X\.\d+|__index_level_\d+__|_c0|#"
-)
 
 
 def channels_to_read(
@@ -32,7 +26,9 @@ def channels_to_read(
     if not options.channels:
         ignored = {panel.find(name, others + variables + made) for name in options.ignore}
         names = [name for name in names if name not in ignored]
-        numbering = [name for name in names if name in table and _numbers_rows(table, name)]
+        numbering = [
+            n for n in names if n in table and numbers_rows(table[n], n == table.columns[0])
+        ]
         # Row numbers give a sorted label away.
         for name in numbering if numbering != names else ():
             names.remove(name)
@@ -48,23 +44,6 @@ def channels_to_read(
         warnings.warn(f"No row has a reading of {listed(absent)}.", stacklevel=1)
         names += absent
     return panel.chosen(names, wanted, [name for name in options.ignore if is_among(name, names)])
-
-
-def _numbers_rows(table: pd.DataFrame, name: str) -> bool:
-    cells = table[name]
-    # R calls the unnamed first column X or V1, which elsewhere are fine names for a channel.
-    if _ROW_NUMBERS.fullmatch(name) or (name in ("X", "V1") and name == table.columns[0]):
-        return is_count(cells)
-    # Under any other name, only a full count of many rows is beyond doubt.
-    values = whole_numbers(cells) if len(cells) >= 20 and is_count(cells.iloc[:100]) else None
-    return values is not None and values.min() in (0, 1) and (np.diff(np.sort(values)) == 1).all()
-
-
-def is_count(cells: pd.Series) -> bool:
-    """Whole numbers that never repeat, or that rise by one and now and then start again."""
-    if (values := whole_numbers(cells)) is None or values.min() < 0 or cells.dtype.kind == "f":
-        return False
-    return bool(2 * (np.diff(values) == 1).sum() >= len(values) or pd.Index(values).is_unique)
 
 
 def levels_of(column: str, channels: Iterable[str]) -> list[str]:
@@ -95,14 +74,3 @@ def indicator_channels(
         for name, code in codes.items():
             indicators[name] = np.where(levels.codes < 0, np.nan, levels.codes == code)
     return indicators
-
-
-def row_variables(names: pd.Series, values: pd.Series, options: Options) -> pd.Series:
-    """What each row is a reading of. One with neither a name nor a value only marks a time."""
-    if (nameless := is_blank(names) & ~is_blank(values)).any():
-        line = names.index[nameless.argmax()]
-        raise ValueError(
-            f"line {line} does not say what its value is of. Fill {shown(names.name)} in, or pass "
-            f"--skip-lines {line}."
-        )
-    return to_categories(names, "variables", options, is_absent="".__eq__)

@@ -9,8 +9,8 @@ import pandas as pd
 
 from fastsde.readers import panel
 from fastsde.readers.cells import TEXT, as_text, is_blank
-from fastsde.readers.channels import is_count
 from fastsde.readers.dates import is_date
+from fastsde.readers.disguises import is_count
 from fastsde.readers.numbers import is_number
 from fastsde.readers.options import Options
 from fastsde.readers.quantities import is_text
@@ -28,12 +28,13 @@ ROLES = {
     ),
     "value": ("value", "reading", "result"),
 }
+Roles = dict[str, list[str]]
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 50
 _CALENDAR = {"year": "", "month": "-", "day": "-", "hour": " ", "minute": ":"}
 
 
-def find_header(text: bytes, options: Options) -> tuple[int, str]:
+def find_header(text: bytes, options: Options) -> tuple[str, int]:
     """The line that names the series and time columns, or else the first of the widest lines."""
     scores = {}
     for start, line in enumerate(itertools.islice(io.BytesIO(text), MAX_TITLE_LINES)):
@@ -42,9 +43,9 @@ def find_header(text: bytes, options: Options) -> tuple[int, str]:
             names = [name.strip(' "\t\n') for name in line.decode(errors="ignore").split(separator)]
             found = sum(bool(candidates(role, names, options)) for role in ("series", "time"))
             if found == 2:
-                return start, separator
+                return separator, start
             is_wide = len(names) >= 3 - options.unlabelled
-            scores[start, separator] = (is_wide, found, min(sum(map(bool, names[1:])), 50))
+            scores[separator, start] = (is_wide, found, min(sum(map(bool, names[1:])), 50))
     return max(scores, key=scores.__getitem__)
 
 
@@ -58,13 +59,11 @@ def named_columns(table: pd.DataFrame, widths: pd.Series, options: Options) -> p
     if is_shifted and not is_blank(rows[room]).all() and rows[0].is_unique and is_count(rows[0]):
         names, room = names.shift(fill_value=""), room + 1
     # pandas gives an index no name.
-    if not names[0] and not candidates("time", list(names), options) and _has_dates(rows[0]):
-        names[0] = "time"
-    elif not (names[0] or candidates("series", list(names), options)) and is_text(rows[0], options):
-        names[0] = "series"
+    if not (names[0] or candidates("time", list(names), options)):
+        dated = [column for column in rows.columns[:50] if _has_dates(rows[column])]
+        needs_ids = not (dated or candidates("series", list(names), options))
+        names[0] = "time" if 0 in dated else "series" * (needs_ids and is_text(rows[0], options))
     names = names[names != ""]
-    if len(names) < 2:
-        raise no_header(table.index[0], list(names))
     misfits = widths.iloc[1:] <= names.index[-1]
     for _, cells in rows.iloc[:, room:].items():
         misfits |= ~is_blank(cells)
@@ -86,24 +85,15 @@ def named_columns(table: pd.DataFrame, widths: pd.Series, options: Options) -> p
     return rows[names.index].set_axis(list(names), axis=1)
 
 
-def no_header(line: int, names: list[str]) -> ValueError:
-    return ValueError(
-        f"line {line} has {listed(names, 4)}, not the names of its columns. Add them, or pass "
-        "--separator if it is none of , ; | and tab. (The UCR archive's rows, a label and then "
-        "the values, need no names in a .tsv file: pass --skip-lines for what stands above them.)"
-    )
-
-
 def with_joined_times(table: pd.DataFrame, options: Options) -> pd.DataFrame:
     """A date and a time of day, or a year, a month and so on, become one column."""
     names = [] if options.time_column else unclaimed(list(table), options)
     found = candidates("time", names, options)
     marks = {"date": "", "time": " "} if found else _CALENDAR
-    parts = list(itertools.takewhile(lambda part: is_among(part, names), marks))
-    parts = [panel.find(part, names) for part in parts]
-    if len(parts) < 2 or (not found and any(_has_dates(table[name]) for name in names)):
-        return table
-    if found and not (_has_dates(table[parts[0]]) and ":" in str(table[parts[1]].iloc[0])[:3]):
+    parts = [panel.find(n, names) for n in itertools.takewhile(lambda n: is_among(n, names), marks)]
+    dated = [name for name in names[:50] if len(parts) > 1 and _has_dates(table[name])]
+    has_clock = dated and dated[0] == parts[0] and ":" in str(table[parts[1]].iloc[0])[:3]
+    if not (has_clock if found else len(parts) > 1 and not dated):
         return table
     times = as_text(table[parts[0]])
     for part, mark in zip(parts[1:], list(marks.values())[1:], strict=False):
@@ -111,7 +101,7 @@ def with_joined_times(table: pd.DataFrame, options: Options) -> pd.DataFrame:
     return table.drop(columns=parts).assign(time=times + ":00" * (len(parts) == 4))
 
 
-def find_roles(table: pd.DataFrame, options: Options) -> dict[str, list[str]]:
+def find_roles(table: pd.DataFrame, options: Options) -> Roles:
     """The columns that could have each role."""
     names = list(table.columns)
     found = {role: candidates(role, names, options) for role in ROLES}
@@ -128,8 +118,14 @@ def find_roles(table: pd.DataFrame, options: Options) -> dict[str, list[str]]:
     return found
 
 
-def settle_roles(found: dict[str, list[str]], names: list[str], options: Options) -> dict[str, str]:
+def settle_roles(found: Roles, names: list[str], options: Options) -> dict[str, str]:
     """The column that has each role, of those that a long table fills."""
+    if len(names) < 2 or (not any(found.values()) and any(map(is_number, names))):
+        raise ValueError(
+            f"it starts with {listed(names, 4)}, not the names of its columns. Add them, or pass "
+            "--separator if it is none of , ; | and tab. (The UCR archive's rows need no names in "
+            "a .tsv file: pass --skip-lines for what stands above them.)"
+        )
     needed = {role for role in ROLES if getattr(options, f"{role}_column") and role != "label"}
     needed |= {"time"} if options.unlabelled else {"series", "time"}
     needed |= {"label"} if options.require_labels else set()
@@ -169,7 +165,4 @@ def unclaimed(names: list[str], options: Options) -> list[str]:
 
 
 def _has_dates(cells: pd.Series) -> bool:
-    first = cells.iloc[0]
-    return (
-        not is_number(first) and is_date(first) if cells.dtype == TEXT else cells.dtype.kind == "M"
-    )
+    return cells.dtype.kind == "M" or (cells.dtype == TEXT and is_date(cells.iloc[0]))

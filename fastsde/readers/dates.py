@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fastsde.readers.cells import TEXT
+from fastsde.readers.numbers import is_number
 from fastsde.readers.wording import shown
 
 # What a piece of a date can only be, in the order of looking.
@@ -29,7 +30,11 @@ _LAST_SHORT_YEAR = 2040
 
 
 def is_date(text: str) -> bool:
-    return any(parse(pd.Series([text], dtype=TEXT), form).notna().all() for form in _formats(text))
+    return not is_number(text) and any(_fits(text, form) for form in _formats(text))
+
+
+def _fits(text: str, form: str) -> bool:
+    return not parse(pd.Series([text], dtype=TEXT), form).hasnans
 
 
 def have_zones(texts: pd.Series) -> np.ndarray:
@@ -74,8 +79,7 @@ def to_dates(texts: pd.Series, form: str | None) -> pd.DatetimeIndex:
 
 
 def _formats(example: str) -> list[str]:
-    is_iso = re.match(r"\d{4}-\d\d-\d\d|\d{8}T", example)
-    if is_iso and parse(pd.Series([example], dtype=TEXT), "ISO8601").notna().all():
+    if re.match(r"\d{4}-\d\d-\d\d|\d{8}T", example) and _fits(example, "ISO8601"):
         return ["ISO8601"]
     form = example[:100].replace("%", "")
     for pattern, directive in _PIECES.items():

@@ -77,8 +77,5 @@ def complete(labels: pd.Series | None, what: str, options: Options) -> np.ndarra
         return None
     if labels is None:
         raise ValueError("it has no labels, and training needs one for each series.")
-    name = labels.index[labels.isna()][0]
-    raise ValueError(
-        f"{what} {shown(name) if isinstance(name, str) else name} has no label (a blank, ? or NA "
-        "is none). Give it one, or remove it."
-    )
+    name = labels.index[labels.isna()].tolist()[0]
+    raise ValueError(f"{what} {name!r} has no label (a blank, ? or NA is none). Add it.")

@@ -4,50 +4,38 @@ import numpy as np
 import pandas as pd
 
 from fastsde.readers import columns, panel
-from fastsde.readers.cells import TEXT, as_text, is_blank, read_table
-from fastsde.readers.channels import channels_to_read, indicator_channels, row_variables
+from fastsde.readers.cells import TEXT, as_text, is_blank, refuse_first
+from fastsde.readers.channels import channels_to_read, indicator_channels
 from fastsde.readers.dates import have_zones
+from fastsde.readers.disguises import check_one_series
 from fastsde.readers.labels import complete, to_categories, to_labels
-from fastsde.readers.numbers import decimal_mark, is_gap, is_number
+from fastsde.readers.numbers import decimal_mark, is_gap
 from fastsde.readers.options import Options
 from fastsde.readers.quantities import is_text, to_quantities
-from fastsde.readers.series_ids import check_one_series
 from fastsde.readers.times import are_numbers, to_times
 from fastsde.readers.wide_table import melted
 from fastsde.readers.wording import folded, shown
 
 
-def read_text_table(text: bytes, options: Options) -> panel.Contents:
-    start, separator = columns.find_header(text, options)
-    table = columns.named_columns(*read_table(text, separator, start), options)
-    return from_cells(table, table, separator, options, start + 1)
-
-
 def from_cells(
-    table: pd.DataFrame, original: pd.DataFrame, separator: str, options: Options, header: int = 0
+    table: pd.DataFrame, separator: str, options: Options, original: pd.DataFrame | None = None
 ) -> panel.Contents:
-    """`original` is the same table as it would be written out again."""
+    """`original` is the same table in the file's own types, if it has such."""
+    original = table if original is None else original
     if (names := table.columns).has_duplicates:
         twin = names[names.duplicated()][0]
         raise ValueError(f"two columns are named {shown(twin)}. Rename one, or add a header.")
     found = columns.find_roles(table := columns.with_joined_times(table, options), options)
     long = None if found["time"] or options.time_column else melted(table, found, options)
-    if long is None and not any(found.values()) and any(map(is_number, names)):
-        raise columns.no_header(header, list(names))
-    roles = columns.settle_roles(found, list(names), options)
-    table = table if long is None else long
+    roles, table = (
+        columns.settle_roles(found, list(names), options),
+        table if long is None else long,
+    )
     X, index, decimal = _panel(table, roles, separator, options)
     if options.unlabelled:
         is_utc = bool(have_zones(as_text(table[roles["time"]].iloc[:1]))[0])
-        if long is not None:
-            return panel.Contents(X, None, is_utc=is_utc)
-        if "value" in roles:
-            readings = [roles["variable"], roles["value"]]
-            original = original.drop(
-                columns=[n for n in table if n not in roles.values()] + readings
-            )
-        is_first = ~pd.Index(panel.row_keys(index)).duplicated()
-        return panel.Contents(X, None, original.set_axis(index)[is_first], roles, is_utc)
+        cells = original.set_axis(index) if long is None else None
+        return panel.Contents(X, None, cells, roles, is_utc)
     if "label" not in roles:
         return panel.Contents(X, None)
     labels = _one_to_a_series(to_labels(table[roles["label"]], decimal, options), index, options)
@@ -62,7 +50,10 @@ def _panel(
     others = [name for name in table if name not in roles.values()]
     indicators, rows = indicator_channels(table, others, options), {}
     if "value" in roles:
-        variables = row_variables(cells["variable"], cells["value"], options)
+        # A row with neither a variable nor a value only marks a time.
+        is_nameless = is_blank(cells["variable"]) & ~is_blank(cells["value"])
+        refuse_first(is_nameless, cells["value"], "does not say what its value is of")
+        variables = to_categories(cells["variable"], "variables", options, is_absent="".__eq__)
         groups = variables.groupby(variables.array, observed=True).indices
         rows = {name: groups[name] for name in variables.dropna().unique()}
     channels = channels_to_read(table, others, list(rows), list(indicators), options)
@@ -73,38 +64,21 @@ def _panel(
     numeric = {"time": are_numbers(cells["time"], options), "label": options.regression}
     numbers = plain + [name for role, name in roles.items() if numeric.get(role, role == "value")]
     decimal = decimal_mark(table[numbers], separator, options)
-    ids = _ids(cells.get("series", pd.Series("1", table.index, TEXT)), options)
+    ids = cells.get("series", pd.Series("1", table.index, TEXT))
+    refuse_first(is_blank(ids), ids, "has no series id")
+    ids = to_categories(ids, "series ids", options, folded, "".__eq__).array
     index = panel.index_of(ids, times := to_times(cells["time"], decimal, options))
     _check_midnight(index, cells["time"])
     readings = {name: pd.Series(indicators.get(name, []), dtype=float) for name in channels}
-    for name in plain:
-        values = to_quantities(table[name], decimal, options, f"column {shown(name)}")
-        readings[name] = pd.Series(values)
-    for name in filter(rows.__contains__, channels):
-        what, places = f"variable {shown(name)}", rows[name]
-        values = to_quantities(cells["value"].iloc[places], decimal, options, what)
-        readings[name] = pd.Series(values, places)
+    for name in filter(lambda name: name in rows or name in plain, channels):
+        part = cells["value"].iloc[rows[name]] if name in rows else table[name]
+        what = f"{'variable' if name in rows else 'column'} {shown(name)}"
+        readings[name] = pd.Series(to_quantities(part, decimal, options, what), rows.get(name))
     if "series" not in roles:
         at = max(rows.values(), key=len, default=np.arange(len(table)))
         free = table[columns.unclaimed(others, options)].iloc[at]
         check_one_series(free, times[at], pd.DataFrame(readings, at))
-
-    keys = pd.Index(panel.row_keys(index))
-    if not (rows or options.repeated_times or keys.is_unique):
-        same = keys == keys[keys.duplicated()][0]
-        hint = " If each row is one reading, pass --variable-column NAME --value-column NAME."
-        hint = (
-            hint if "series" in roles else " If it has several series, pass --series-column NAME."
-        )
-        raise panel.twice(index[same], table.index[same], hint)
     return panel.from_readings(index, table.index, readings, options), index, decimal
-
-
-def _ids(ids: pd.Series, options: Options) -> pd.Categorical:
-    if (blank := is_blank(ids)).any():
-        line = ids.index[blank.argmax()]
-        raise ValueError(f"line {line} has no series id. Fill it in, or pass --skip-lines {line}.")
-    return to_categories(ids, "series ids", options, folded, "".__eq__).array
 
 
 def _check_midnight(index: pd.MultiIndex, stamps: pd.Series) -> None:

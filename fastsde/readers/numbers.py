@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -73,20 +74,21 @@ def decimal_mark(table: pd.DataFrame, separator: str, options: Options) -> str:
 
 def to_numbers(cells: pd.Series, decimal: str, options: Options, place: str = "") -> np.ndarray:
     """Floats, with NaN for the gaps."""
-    if (values := plain_numbers(cells, decimal, options)) is not None:
+    if (values := plain_numbers(cells, decimal, options.na_values)) is not None:
         return values
     codes, firsts = distinct(cells)
     texts = as_text(firsts).items()
     found = [np.nan if is_gap(t, options) else _number(t, n, decimal, place) for n, t in texts]
-    return _without_na_values(np.array(found), options)[codes]
+    return _without(np.array(found), options.na_values)[codes]
 
 
-def plain_numbers(cells: pd.Series, decimal: str, options: Options) -> np.ndarray | None:
+def plain_numbers(
+    cells: pd.Series, decimal: str = ".", gaps: Sequence[str] = ()
+) -> np.ndarray | None:
     """None unless each is a gap, or a finite number that is not in groups."""
     array = pa.array(cells)
     if cells.dtype == TEXT:
-        gaps = pa.array([*_USUAL_GAPS, *options.na_values])
-        array = pc.if_else(pc.is_in(array, gaps), None, array)
+        array = pc.if_else(pc.is_in(array, pa.array([*_USUAL_GAPS, *gaps])), None, array)
         if decimal == ",":  # and a point must then fail
             array = pc.replace_substring(pc.replace_substring(array, ".", "!"), ",", ".")
     with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -94,32 +96,21 @@ def plain_numbers(cells: pd.Series, decimal: str, options: Options) -> np.ndarra
         array = array if cells.dtype.kind == "f" else array.cast(pa.float64(), safe=False)
         values = array.to_numpy(zero_copy_only=False)
         if np.count_nonzero(np.isfinite(values)) + array.null_count == len(values):
-            return _without_na_values(values, options).astype(float, copy=False)
+            return _without(values, gaps).astype(float, copy=False)
     return None
 
 
-def _without_na_values(values: np.ndarray, options: Options) -> np.ndarray:
-    """With `na_values=["-999"]`, -999.0 is a gap too."""
-    markers = np.array([number(text, ".") for text in options.na_values], values.dtype)
+def _without(values: np.ndarray, gaps: Sequence[str]) -> np.ndarray:
+    """If -999 is a gap, so is -999.0."""
+    markers = np.array([number(text, ".") for text in gaps], values.dtype)
     return np.where(np.isin(values, markers), np.nan, values)
 
 
 def _number(text: str, line: int, decimal: str, place: str) -> float:
     if (value := number(text, decimal)) is not None:
         return value
-    if is_number(text):
-        raise ValueError(
-            f"line {line}{place}: {shown(text)} does not have the decimal mark {decimal!r}. Write "
-            f"all numbers one way, and pass --decimal {'.,'.replace(decimal, '')} if it is this."
-        )
     word = shlex.quote(text) if text.isprintable() and len(text) <= 40 else "TEXT"
-    raise ValueError(
-        f"line {line}{place}: {shown(text)} is not a finite number. Correct it, or pass "
-        f"--na-values={word} if it marks a gap, or --skip-lines {line}."
-    )
-
-
-def whole_numbers(cells: pd.Series) -> np.ndarray | None:
-    """None unless all are."""
-    values = plain_numbers(cells, ".", Options())
-    return values if values is not None and (values == values.round()).all() else None
+    fault = f"is not a finite number. Correct it, or pass --na-values={word} if it marks a gap"
+    if is_number(text):
+        fault = f"does not have the decimal mark {decimal!r}. Write all one way, or pass --decimal"
+    raise ValueError(f"line {line}{place}: {shown(text)} {fault}, or --skip-lines {line}.")

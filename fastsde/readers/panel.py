@@ -19,34 +19,13 @@ class Contents(NamedTuple):
 
     X: pd.DataFrame
     y: np.ndarray | None
-    cells: pd.DataFrame | None = None  # the first row for each row of X, in the file's order
-    roles: Mapping[str, str] = {"series": "series", "time": "time"}
+    cells: pd.DataFrame | None = None  # the file's rows, indexed by their series and time
+    roles: Mapping[str, str] = {}
     is_utc: bool = False
 
 
 def channel_names(count: int) -> list[str]:
     return [f"dim_{channel}" for channel in range(count)]
-
-
-def from_arrays(series: Sequence[np.ndarray], options: Options) -> pd.DataFrame:
-    """From (time, channel) arrays. Series and times are numbered from 0."""
-    lengths = [len(values) for values in series]
-    levels = [np.repeat(range(len(series)), lengths), np.concatenate(list(map(np.arange, lengths)))]
-    names = channel_names(series[0].shape[1])
-    X = pd.DataFrame(np.concatenate(series), pd.MultiIndex.from_arrays(levels, names=LEVELS), names)
-    return X[chosen(names, options.channels, options.ignore)]
-
-
-def unpadded(series: Sequence[np.ndarray], is_certain: bool = False) -> Sequence[np.ndarray]:
-    """Each series up to its last reading, if the gaps after that are padding.
-
-    They are if they made all series equally long, and there is no other gap.
-    """
-    cut = [values[: len(values) - np.isnan(values[::-1]).all(1).argmin()] for values in series]
-    lengths = {len(values) for values in series}
-    # A lone gap is no evidence.
-    is_padded = len(lengths) == 1 and max(lengths) - min(map(len, cut)) > 1
-    return cut if is_certain or (is_padded and not any(np.isnan(v).any() for v in cut)) else series
 
 
 def find(name: str, names: Sequence[str]) -> str:
@@ -94,17 +73,14 @@ def from_readings(
         # The same reading twice is no conflict: a column such as an age repeats on every row.
         if len(firsts) < len(index) and (differs := column[at] != values.to_numpy()).any():
             if options.repeated_times is None:
-                rows = values[at == at[differs.argmax()]].drop_duplicates().index
-                raise twice(index[rows], lines[rows], f" Both are readings of {shown(name)}.")
+                first, second, *_ = values[at == at[differs.argmax()]].drop_duplicates().index
+                one, other, (series, time) = lines[first], lines[second], index[first]
+                place = f"line {one}" if one == other else f"lines {one} and {other}"
+                raise ValueError(
+                    f"series {shown(series)} has the time {time} twice, on {place}, with two "
+                    f"readings of {shown(name)}. Correct it, or pass --repeated-times mean, first "
+                    "or last, or a --series-column or --variable-column that tells them apart."
+                )
             merged = values.groupby(at).agg(options.repeated_times)
             column[merged.index] = merged
     return pd.DataFrame(columns, index[firsts], copy=False)
-
-
-def twice(index: pd.MultiIndex, lines: pd.Index, hint: str) -> ValueError:
-    """For rows that have one series and time."""
-    place = f"line {lines[0]}" if lines[0] == lines[1] else f"lines {lines[0]} and {lines[1]}"
-    return ValueError(
-        f"series {shown(index[0][0])} has the time {index[0][1]} twice, on {place}. Correct it, or "
-        f"pass --repeated-times mean, first or last.{hint}"
-    )

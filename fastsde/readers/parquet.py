@@ -13,7 +13,7 @@ from fastsde.readers.options import Options
 from fastsde.readers.panel import Contents
 
 
-def read_parquet(path: Path, options: Options) -> Contents:
+def read(path: Path, options: Options) -> Contents:
     with path.open("rb") as file:
         try:
             source = pyarrow.parquet.ParquetFile(file, page_checksum_verification=True)
@@ -30,7 +30,7 @@ def read_parquet(path: Path, options: Options) -> Contents:
     table = without_blank_rows(frame.apply(_cells).drop(index=list(options.skip_lines)))
     if table.empty:
         raise ValueError("it has no rows.")
-    return from_cells(table, frame.loc[table.index], ",", options)
+    return from_cells(table, ",", options, frame.loc[table.index])
 
 
 def _cells(column: pd.Series) -> pd.Series:

@@ -5,26 +5,19 @@ import re
 import numpy as np
 import pandas as pd
 
-from fastsde.readers.cells import TEXT, as_text, distinct
+from fastsde.readers.cells import TEXT, as_text, distinct, refuse_first
 from fastsde.readers.numbers import is_gap, is_number, plain_numbers, to_numbers
 from fastsde.readers.options import Options
 from fastsde.readers.wording import shown
 
 # Spreadsheets write them in their own language.
 _TRUTHS = ["false true", "no yes", "f t", "n y", "falsch wahr", "faux vrai", "falso verdadero"]
-_UNITS = {
-    "D": "days?|d",
-    "h": "hours?|hrs?|h",
-    "min": "minutes?|mins?",  # "m" could be metres or months
-    "s": "seconds?|secs?|s",
-    "ms": "milliseconds?|ms",
-}
-_AMOUNT = r"\d{1,9}(\.\d+)?"
+_UNIT = "days?|d|hours?|hrs?|h|minutes?|mins?|seconds?|secs?|s|milliseconds?|ms"  # m may be metres
 _SHORT_CLOCK = r"-?\d{1,6}:[0-5]\d"
 # pandas makes a duration of almost anything: 15 hours of "1,5 h", for one.
 _DURATION = (
     rf"(-?\d+ days?,? )?[-+]?\d{{1,6}}:[0-5]\d:[0-5]\d(\.\d+)?|{_SHORT_CLOCK}"
-    rf"|-?({_AMOUNT} ?({'|'.join(_UNITS.values())}) ?)+"
+    rf"|-?(\d{{1,9}}(\.\d+)? ?({_UNIT}) ?)+"
     r"|-?P(\d+D|(\d+D)?T(\d+H|(\d+H)?\d+M|(\d+H)?(\d+M)?\d+(\.\d+)?S))"
 )
 
@@ -33,7 +26,7 @@ def to_quantities(cells: pd.Series, decimal: str, options: Options, what: str) -
     """`what` names them in a message."""
     if cells.dtype.kind == "m":
         return pd.to_timedelta(cells.astype("m8[ns]").array).total_seconds().to_numpy()
-    if (values := plain_numbers(cells, decimal, options)) is not None:
+    if (values := plain_numbers(cells, decimal, options.na_values)) is not None:
         return values
     texts = _spellings(cells, options)
     found = _truths(texts)
@@ -74,20 +67,12 @@ def to_durations(texts: pd.Series, what: str, options: Options) -> pd.TimedeltaI
             f"line {line}, {what}: {shown(text)} could count hours or minutes. Pass --durations "
             "h:m for hours and minutes, or --durations m:s for minutes and seconds."
         )
-    spelt = texts
-    for unit, words in _UNITS.items():
-        spelt = spelt.str.replace(rf"(\d) ?(?:{words})(\d|\b)", rf"\1{unit}\2", regex=True)
-    # pandas takes the minus of "-1 days +23:00:00" to be the days' alone only in that spelling.
-    spelt = spelt.where(~texts.str.contains(":"), texts)
+    spelt = texts.str.replace("(hr|min|sec)s", r"\1", regex=True)
+    spelt = spelt.str.replace(r"(\d) ?d(\d|\b)", r"\1D\2", regex=True)
     short = texts.str.replace(":", "min") + "s" if options.durations == "m:s" else texts + ":00"
-    spelt = spelt.where(~is_short, short)
-    durations = pd.to_timedelta(np.where(fits, spelt.to_numpy(object), None), errors="coerce")
-    if durations.hasnans:
-        line, text = next(iter(texts[durations.isna()].items()))
-        raise ValueError(
-            f"line {line}, {what}: {shown(text)} is no duration, as the others are. Correct it, "
-            f"or pass --skip-lines {line}."
-        )
+    spelt = np.where(fits, spelt.where(~is_short, short).to_numpy(object), None)
+    durations = pd.to_timedelta(spelt, errors="coerce")
+    refuse_first(durations.isna(), texts, f"has no duration in the {what}, as the others have")
     return durations
 
 

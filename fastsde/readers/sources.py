@@ -7,21 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastsde.readers.arff import read_arff
-from fastsde.readers.long_table import read_text_table
-from fastsde.readers.markers import check_markers
-from fastsde.readers.named import data_set_files
+from fastsde.readers import arff, cells, columns, long_table, named, parquet, ts, tsf, ucr
+from fastsde.readers.disguises import check_markers
 from fastsde.readers.options import Options
 from fastsde.readers.panel import Contents, Data
-from fastsde.readers.parquet import read_parquet
 from fastsde.readers.text import UNPACKERS, read_text
-from fastsde.readers.ts import read_ts
-from fastsde.readers.tsf import read_tsf
-from fastsde.readers.ucr import read_ucr
-from fastsde.readers.wording import shown
 
 PARQUET = (".parquet", ".pq")
-_ARCHIVES = {".ts": read_ts, ".tsf": read_tsf, ".arff": read_arff, ".tsv": read_ucr}
+_ARCHIVES = {".ts": ts.read, ".tsf": tsf.read, ".arff": arff.read, ".tsv": ucr.read}
 _BINARY = (".xlsx", ".xls", ".ods", ".numbers", ".feather", ".zst", ".7z", ".tar", ".npy", ".pt")
 
 
@@ -48,7 +41,7 @@ def read_contents(source: str | os.PathLike[str], split: str | None, settings: O
         return _read_file(Path(source), settings, may_have_markers=True)
     if split not in (None, "train", "test"):
         raise ValueError(f"split is {split!r}, but must be 'train', 'test' or None.")
-    files = data_set_files(os.fspath(source))
+    files = named.data_set_files(os.fspath(source))
     if split is not None:
         return _read_file(files[split], settings)
     return Contents(*join(*(_read_file(path, settings)[:2] for path in files.values())))
@@ -76,11 +69,9 @@ def _read_file(path: Path, options: Options, may_have_markers: bool = False) -> 
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
     try:
-        X, y, *_ = contents = _parse(path, options)
-        for name, values in X.items() if may_have_markers else ():
-            check_markers(values.to_numpy(), f"the channel {shown(name)}", options)
-        if may_have_markers and y is not None and y.dtype.kind == "f":
-            check_markers(y, "the target", options)
+        contents = _parse(path, options)
+        if may_have_markers:
+            check_markers(contents.X, contents.y, options)
         return contents
     except ValueError as cause:
         error = ValueError(f"{path}: {cause}")
@@ -96,9 +87,11 @@ def _parse(path: Path, options: Options) -> Contents:
     if suffix in _BINARY:
         raise ValueError("only text and Parquet are read. Unpack it, or save it as CSV.")
     if suffix in PARQUET:
-        return read_parquet(path, options)
+        return parquet.read(path, options)
     # The comments of the forecasting archive's files are not UTF-8.
     text = read_text(path, options, has_comments=suffix == ".tsf")
     if suffix in _ARCHIVES and (data := _ARCHIVES[suffix](text, options)):
         return Contents(data[0], None if options.unlabelled else data[1])
-    return read_text_table(text, options)
+    separator, start = columns.find_header(text, options)
+    table = columns.named_columns(*cells.read_table(text, separator, start), options)
+    return long_table.from_cells(table, separator, options)

@@ -7,7 +7,6 @@ import lzma
 import re
 import unicodedata
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +15,7 @@ from fastsde.readers.options import Options
 MAX_BYTES = 1024**3
 
 
-def _open_zip(path: Path) -> IO[bytes]:
+def _unzip(path: Path) -> IO[bytes]:
     with zipfile.ZipFile(path) as archive:
         # macOS adds a folder of its own.
         names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
@@ -25,12 +24,7 @@ def _open_zip(path: Path) -> IO[bytes]:
         return archive.open(names[0])
 
 
-UNPACKERS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zip": _open_zip,
-}
+UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _unzip}
 
 
 def read_text(path: Path, options: Options, has_comments: bool = False) -> bytes:

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fastsde.readers import dates
-from fastsde.readers.cells import TEXT, as_text, distinct, is_blank
+from fastsde.readers.cells import TEXT, as_text, distinct, is_blank, refuse_first
 from fastsde.readers.numbers import NUMERIC_GAPS, is_number, to_numbers
 from fastsde.readers.options import Options
 from fastsde.readers.quantities import is_duration, to_durations
@@ -40,9 +40,8 @@ def to_times(cells: pd.Series, decimal: str, options: Options) -> pd.Categorical
     """With sorted categories."""
     codes, firsts = distinct(cells)
     is_absent = firsts.str.lower().isin(NUMERIC_GAPS) if firsts.dtype == TEXT else is_blank(firsts)
-    if is_absent.any():
-        line = firsts.index[is_absent.argmax()]
-        raise ValueError(f"line {line} has no time. Fill it in, or pass --skip-lines {line}.")
+    refuse_first(np.asarray(is_absent), firsts, "has no time")
+    times = None
     if cells.dtype.kind in "Mm":
         times = pa.array(firsts).to_numpy(zero_copy_only=False)
     elif are_numbers(firsts, options):
@@ -50,8 +49,6 @@ def to_times(cells: pd.Series, decimal: str, options: Options) -> pd.Categorical
         times = times if options.date_format else _unpacked(times, firsts)
     elif not options.date_format and is_duration(firsts.iloc[0]):
         times = to_durations(firsts, "time column", options)
-    else:
-        times = None
     times = dates.to_dates(as_text(firsts), options.date_format) if times is None else times
     ranks, levels = pd.factorize(pd.Index(times), sort=True)
     return pd.Categorical.from_codes(ranks[codes], levels, validate=False)
@@ -68,7 +65,9 @@ def _to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
 
 
 def _unpacked(numbers: np.ndarray, cells: pd.Series) -> np.ndarray | pd.DatetimeIndex:
-    """Dates if they are packed, as 202012 and 2020.12 are, or else the numbers."""
+    """Dates if they are packed, as 202012 and 2020.12 are, or serial. Else the numbers."""
+    if "date" in str(cells.name).casefold() and numbers.min() > 20_000 and numbers.max() < 60_000:
+        return pd.to_datetime(numbers, unit="D", origin="1899-12-30").round("s")  # a spreadsheet's
     whole, point = numbers, ""
     if numbers.dtype.kind == "f":
         scales = [n for n in (10, 100) if abs(numbers * n - (numbers * n).round()).max() < 0.02]

@@ -9,7 +9,7 @@ import re
 
 import pandas as pd
 
-from fastsde.readers import panel, tagged
+from fastsde.readers import archives, panel
 from fastsde.readers.cells import TEXT
 from fastsde.readers.labels import complete, to_labels
 from fastsde.readers.numbers import to_numbers
@@ -24,32 +24,25 @@ _PAIR = re.compile(r"\(([^()]*),([^(),]*)\)")
 Rows = dict[int, list[str]]
 
 
-def read_ts(text: bytes, options: Options) -> panel.Data:
-    header, lines = tagged.sections(text, ("@problemName", *_FLAGS, *_COUNTS), "#%")
+def read(text: bytes, options: Options) -> panel.Data:
+    header, lines = archives.sections(text, ("@problemName", *_FLAGS, *_COUNTS), "#%")
     says = {tag: _value(*line) for line in header if (tag := line[1]) != "@problemName"}
     if not {"@classLabel", "@targetLabel"} & says.keys():
         raise ValueError("its header needs @classLabel or @targetLabel, true or false.")
-    is_stamped, has_label = (
-        says.get("@timeStamps"),
-        says.get("@classLabel") or says.get("@targetLabel"),
-    )
+    is_stamped, is_target = says.get("@timeStamps"), bool(says.get("@targetLabel"))
+    has_label = is_target or bool(says.get("@classLabel"))
     # Dates hold colons too, but only inside brackets.
     rows = {n: re.split(r":(?![^()]*\))" if is_stamped else ":", line) for n, line in lines.items()}
     count = 1 if says.get("@univariate") else says.get("@dimensions", says.get("@dimension"))
     # sktime's writers end each channel with a colon, even where no label follows.
-    if all(len(row) > 1 and not row[-1].strip() for row in rows.values()):
-        fields = len(next(iter(rows.values()))) - bool(has_label)
-        rows = (
-            {n: row[:-1] for n, row in rows.items()}
-            if fields > (count or fields - (not has_label))
-            else rows
-        )
+    is_spare = len(next(iter(rows.values()))) > count + has_label if count else not has_label
+    if is_spare and all(len(row) > 1 and not row[-1].strip() for row in rows.values()):
+        rows = {line: row[:-1] for line, row in rows.items()}
     labels = None
     if has_label:
         if bare := [line for line, row in rows.items() if len(row) < 2]:
             raise ValueError(f"line {bare[0]} has no ':' and label, which the header promises.")
-        if says.get("@targetLabel"):
-            options = dataclasses.replace(options, regression=True)
+        options = dataclasses.replace(options, regression=options.regression or is_target)
         texts = pd.Series({line: row.pop().strip() for line, row in rows.items()}, dtype=TEXT)
         classes = [n for _, tag, rest in header if tag == "@classLabel" for n in rest.split()[1:]]
         labels = to_labels(texts, ".", options, classes)
@@ -57,7 +50,7 @@ def read_ts(text: bytes, options: Options) -> panel.Data:
     if is_stamped:
         X = _stamped(rows, options)
     else:
-        X = panel.from_arrays(panel.unpadded(tagged.to_series(rows, options)), options)
+        X = archives.to_frame(archives.to_series(rows, options), options, None)
     return X, complete(labels, "line", options)
 
 
@@ -70,25 +63,18 @@ def _value(line: int, tag: str, rest: str) -> int:
 
 
 def _check_rows(rows: Rows, says: dict[str, int], count: int | None) -> None:
-    def length(channel: str) -> int:
-        if says.get("@timeStamps"):
-            return channel.count("(")
-        return channel.count(",") + 1 if channel.strip() else 0
-
-    first, row = next(iter(rows.items()))
-    tag = "@univariate true" if says.get("@univariate") else f"@dimensions {count}"
-    counts = {f"the header says {tag}": count, f"line {first} has {len(row)}": len(row)}
-    lengths = {}
-    if (stated := says.get("@seriesLength", 0)) > 0 and says.get("@equalLength", True):
-        lengths[f"the header says @seriesLength {stated}"] = stated
-    elif says.get("@equalLength"):
-        lengths[f"it says @equalLength true and line {first} has {length(row[0])}"] = length(row[0])
+    mark = "(" if says.get("@timeStamps") else ","
+    stated = max(says.get("@seriesLength", 0), 0) * says.get("@equalLength", True)
+    length, rule = stated, f"@seriesLength {stated}" if stated else "@equalLength true"
     for line, row in rows.items():
-        sizes = [length(channel) for channel in row]
+        sizes = [text.count(mark) + (mark == ",") if text.strip() else 0 for text in row]
+        length = length or sizes[0] * says.get("@equalLength", False)
         faults = [
-            f"{len(row)} channels, but {why}" for why, n in counts.items() if n and n != len(row)
+            f"{n} values, but the header says {rule}" for n in sizes if length and n != length
         ]
-        faults += [f"{m} values, but {why}" for why, n in lengths.items() for m in sizes if m != n]
+        if count and len(row) != count:
+            tag = "@univariate true" if says.get("@univariate") else f"@dimensions {count}"
+            faults.insert(0, f"{len(row)} channels, but the header says {tag}")
         if says.get("@missing") is False and re.search(r"\?|nan", "".join(row).casefold()):
             faults.append("a gap, but the header says @missing false")
         if faults:
@@ -111,7 +97,7 @@ def _stamped(rows: Rows, options: Options) -> pd.DataFrame:
     table = table.set_index("line").astype({"time": TEXT, "value": TEXT})
     index = panel.index_of(pd.Categorical(table["series"]), to_times(table["time"], ".", options))
     values = pd.Series(to_numbers(table["value"], ".", options))
-    names, channels = panel.channel_names(len(row)), table["channel"].to_numpy()
+    names, channels = panel.channel_names(archives.channel_count(rows)), table["channel"].to_numpy()
     wanted = panel.chosen(names, options.channels, options.ignore)
     readings = {name: values[channels == names.index(name)] for name in wanted}
     return panel.from_readings(index, table.index, readings, options)

@@ -8,7 +8,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from fastsde.readers import panel, tagged
+from fastsde.readers import archives, panel
 from fastsde.readers.cells import TEXT
 from fastsde.readers.dates import to_dates
 from fastsde.readers.labels import complete
@@ -20,8 +20,8 @@ _MONTHS = {"monthly": 1, "quarterly": 3, "yearly": 12}
 _STEPS = {"minutely": "1min", "half_hourly": "30min", "hourly": "1h", "daily": "1D", "weekly": "7D"}
 
 
-def read_tsf(text: bytes, options: Options) -> panel.Data:
-    header, lines = tagged.sections(text, _TAGS, "#")
+def read(text: bytes, options: Options) -> panel.Data:
+    header, lines = archives.sections(text, _TAGS, "#")
     kinds = [
         "".join(rest.casefold().split()[-1:]) for _, tag, rest in header if tag == "@attribute"
     ]
@@ -33,8 +33,8 @@ def read_tsf(text: bytes, options: Options) -> panel.Data:
                 f"line {line} has {len(row) - 1} colons, but a .tsf row has one after each of its "
                 f"{len(kinds)} attributes. (It writes times as 2024-01-31 12-30-00.)"
             )
-    series = tagged.to_series({n: [row.pop().rstrip(",")] for n, row in rows.items()}, options)
-    X = panel.from_arrays(series, options)
+    series = archives.to_series({n: [row.pop().rstrip(",")] for n, row in rows.items()}, options)
+    X = archives.to_frame(series, options, is_padded=False)
     places, times = (X.index.get_level_values(level).to_numpy() for level in (0, 1))
     cells = pd.DataFrame(rows.values(), list(rows)).map(str.strip)
     if "date" in kinds and frequency:

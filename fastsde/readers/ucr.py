@@ -4,15 +4,16 @@ import io
 
 import pandas as pd
 
+from fastsde.readers.archives import to_frame
 from fastsde.readers.cells import is_blank, read_table
 from fastsde.readers.columns import candidates
 from fastsde.readers.labels import complete, to_labels
 from fastsde.readers.numbers import decimal_mark, is_gap, is_number, to_numbers
 from fastsde.readers.options import Options
-from fastsde.readers.panel import Data, from_arrays, unpadded
+from fastsde.readers.panel import Data
 
 
-def read_ucr(text: bytes, options: Options) -> Data | None:
+def read(text: bytes, options: Options) -> Data | None:
     """None if the first line is a header, rather than values."""
     start, first = next(each for each in enumerate(io.BytesIO(text)) if each[1].strip())
     for separator in options.separator or "\t;,":
@@ -39,5 +40,5 @@ def read_ucr(text: bytes, options: Options) -> Data | None:
         decimal = decimal_mark(cells.to_frame(), separator, options)
     values = to_numbers(cells, decimal, options).reshape(len(table), -1, 1)
     # The format has no other way to say that a series is shorter.
-    X = from_arrays(unpadded(list(values), is_certain=True), options)
+    X = to_frame(list(values), options, is_padded=True)
     return X, complete(to_labels(table[0], decimal, options), "line", options)

@@ -6,21 +6,18 @@ import numpy as np
 import pandas as pd
 
 from fastsde.readers.cells import TEXT, check_size, is_blank
-from fastsde.readers.channels import is_count
-from fastsde.readers.columns import unclaimed
+from fastsde.readers.columns import Roles, unclaimed
 from fastsde.readers.dates import is_date
-from fastsde.readers.numbers import NUMERIC_GAPS, is_number, number
+from fastsde.readers.disguises import ID_NAME, is_count
+from fastsde.readers.numbers import NUMERIC_GAPS, number
 from fastsde.readers.options import Options
 from fastsde.readers.quantities import is_duration, is_text
-from fastsde.readers.series_ids import ID_NAME
 from fastsde.readers.wording import folded
 
 _TIME_WORDS = ("t", "time", "step", "d", "day", "w", "week", "month", "year", "hour", "att")
 
 
-def melted(
-    table: pd.DataFrame, found: dict[str, list[str]], options: Options
-) -> pd.DataFrame | None:
+def melted(table: pd.DataFrame, found: Roles, options: Options) -> pd.DataFrame | None:
     """As a long table, or None if it is not wide. `found` is given the new columns' roles."""
     names = [name for name in unclaimed(list(table), options) if [name] not in found.values()]
     first, ids = table.iloc[:, 0], found["series"]
@@ -39,22 +36,21 @@ def melted(
     gaps = np.reshape(np.asarray(is_gap, bool), (len(stamps), -1))
     # Gaps that only ever end a row are padding, unless the times are dates.
     is_padded = (gaps[1:] >= gaps[:-1]).all() and gaps[-2].any() and not gaps[0].any()
-    kept = np.flatnonzero(
-        ~(gaps & (is_padded and stamps["time"].str.fullmatch(r"\d{1,3}|\d{5}").any()))
-    )
+    is_padded &= stamps["time"].str.fullmatch(r"\d{1,3}").any()
+    kept = np.flatnonzero(~(gaps & is_padded))
     columns, rows = np.divmod(kept, len(table))
-    new = {"time": stamps["time"].array[columns], "value": values.array[kept]}
+    new = {"date": stamps["time"].array[columns], "value": values.array[kept]}
     if stamps["variable"].nunique() > 1:
         new["variable"] = stamps["variable"].array[columns]
     if not (ids or options.series_column):
         new["series"] = pd.array(rows, "int64[pyarrow]")
-    found |= {"series": ids} | {role: [role] for role in new}
+    found |= {"series": ids} | {name.replace("date", "time"): [name] for name in new}
     return table.drop(columns=stamps.index).iloc[rows].assign(**new)
 
 
 def _stamps(names: list[str], is_keyed: bool) -> pd.DataFrame:
     """The variable and time of each column that is a date, a number, or like t1 and pulse_1."""
-    timed = [name for name in names if not is_number(name) and (is_duration(name) or is_date(name))]
+    timed = [name for name in names if is_duration(name) or is_date(name)]
     numbers = pd.Series({name: number(name, ".") for name in names}, dtype=float).dropna()
     if not timed and is_keyed and (numbers.diff().gt(0).sum() + 1 == len(numbers)):
         timed = list(numbers.index)

@@ -39,6 +39,11 @@ def test_row_numbers_are_left_out_with_a_note(load, contents):
     np.testing.assert_array_equal(X, VALUES)
 
 
+def test_unnamed_row_names_are_no_series(load):
+    with pytest.raises(ValueError, match="column 1 has values but no name"):
+        load(",Month,x\nfirst,2024-01,5\nsecond,2024-02,6\n", unlabelled=True)
+
+
 def test_row_numbers_are_told_from_measurements(load):
     assert load(numbered("index,", [80, 85, 85, 90]))[0].columns[0] == "index"
     X, _ = load(numbered("index,", range(4)), channels=["index", "heat"])

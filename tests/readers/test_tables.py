@@ -40,6 +40,7 @@ SAVED = {
     "trailing separator": CSV.replace("\n", ",\n"),
     "quoted": "".join('"' + row.strip().replace(",", '","') + '"\n' for row in [HEADER, *ROWS]),
     "spaces before quotes": CSV.replace(",Up", ', "Up"'),
+    "a separator after one row": CSV.replace("1.5,Up", "1.5,Up,,"),
     "no last line end": CSV.strip(),
     "a row for each reading": READINGS,
     "label given once": CSV.replace("1.5,Up", "1.5,"),
@@ -67,7 +68,7 @@ CURED = [
     (CSV.replace("heat", "T"), "'time', 'T' could be.*--time-column", {"time_column": "time"}),
     (CSV.replace("\n", ",note\n"), "'note' holds no numbers.*--ignore", {"ignore": ["note"]}),
     (HEADER + ",s,bpm,K,\n" + "".join(ROWS), "line 2 .*--skip-lines 2", {"skip_lines": [2]}),
-    (CSV + "Total,,1209.25,5.25,\n", "line 6 has no time", {"skip_lines": [6]}),
+    (CSV + "Total,,1209.25,5.25,\n", "line 6 holds totals", {"skip_lines": [6]}),
     (
         CSV.replace(",,1", ",#REF!,1"),
         "line 3, column 'pulse'.*--na-values",
@@ -101,7 +102,7 @@ def test_an_error_names_the_option_that_gives_the_clean_result(load, contents, m
 REFUSED = [
     (".csv", "", "is empty"),
     (".csv", HEADER, "no rows"),
-    (".csv", "".join(ROWS), "line 1 has '007'.*not the names of"),
+    (".csv", "".join(ROWS), "starts with '007'.*not the names of"),
     (".csv", CSV.replace("1200.5", "1200,5"), "line 2 has 6 cells"),
     (".csv", CSV.replace("3,4,", "4,"), "line 4 has 4 cells"),
     (".csv", CSV.replace("3,4", '"3,4'), "line 4 opens a quotation"),
@@ -147,6 +148,7 @@ REFUSED = [
     (".ts", TS.replace("Stamps false", "Stamps true"), "line 11"),
     (".ts", STAMPED.replace("(1,6)", "(0,6)"), "time 0.0 twice, on line 12"),
     (".tsv", "1\t2\t3\n2\t4\n", "line 2 has 2 cells"),
+    (".tsv", "a\t2\t3\nb\t4\t5\nTotal\t6\t8\n", "line 3 holds totals"),
     (".tsv", "Up\t2\t3\nup\t4\t5\n", "'Up' .* and 'up'"),
     (".arff", FLAT.replace("@DATA", "@DAAT"), "line 5.*Did you mean @data"),
     (".arff", FLAT.replace("1.5,?", "1.5"), "line 6 has 1 values, but the header lists 2"),

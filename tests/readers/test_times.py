@@ -65,7 +65,6 @@ def test_numbers_that_may_be_dates_are_not_guessed(load, form, dates):
         range(1885, 1963),
         range(0, 2000, 10),
         range(199_990, 200_100),
-        range(45_000, 45_400),
         range(1_701_010_100, 1_701_010_110),
         np.arange(1970, 1975, 0.25),
         np.arange(1949, 1952, 1 / 12).round(2),
@@ -81,6 +80,11 @@ def test_packed_months_that_a_spreadsheet_or_parquet_took_for_numbers(load):
     for column in (numbers, 100 * MONTHS.year + MONTHS.month, MONTHS.date, MONTHS.to_period()):
         table = pd.DataFrame({"date": column, "x": 0.5}).to_parquet()
         assert load(table, ".parquet", unlabelled=True)[0].loc["1"].index.tolist() == list(MONTHS)
+
+
+def test_a_spreadsheets_serial_numbers_are_dates_in_a_column_of_that_name(load):
+    assert times(load, [45_322, 45_322.75]) == [pd.Timestamp(2024, 1, 31, h) for h in (0, 18)]
+    assert load(with_times(45_322).replace("date", "time"))[0].index.tolist() == [("a", 45_322)]
 
 
 def test_two_digit_years_are_in_the_past(load):

@@ -43,7 +43,9 @@ def read_table(text: bytes, separator: str, start: int) -> tuple[pd.DataFrame, p
     if len(table) < count:
         heights += sum(np.asarray(pc.count_substring(pa.array(table[n]), "\n")) for n in table)
     lines = start + 1 + heights.cumsum() - heights
-    table = without_blank_rows(table.set_axis(lines).apply(lambda cells: cells.str.strip()))
+    if not text.isascii() or any(space in text for space in {b" ", b"\t", b'"'} - {mark}):
+        table = table.apply(lambda cells: cells.str.strip())
+    table = without_blank_rows(table.set_axis(lines))
     is_total = table[0].iloc[-50:].str.fullmatch("(?i)(grand )?totals?").to_numpy(bool)
     refuse_first(is_total & (not is_total[:-1].any()), table[0].iloc[-50:], "holds totals")
     return table, pd.Series(widths, lines)[table.index]
@@ -97,7 +99,9 @@ def refuse_first(faults: np.ndarray, cells: pd.Series, fault: str) -> None:
 
 
 def without_blank_rows(table: pd.DataFrame) -> pd.DataFrame:
-    return table[~np.all([is_blank(cells) for _, cells in table.items()], axis=0)]
+    rows = np.flatnonzero(is_blank(table.iloc[:, 0]))
+    cells = table.iloc[rows].to_numpy(object)
+    return table.drop(index=table.index[rows[(np.where(pd.isna(cells), "", cells) == "").all(1)]])
 
 
 def distinct(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:

@@ -104,6 +104,9 @@ def parse(texts: pd.Series, form: str) -> pd.DatetimeIndex:
     # pandas reads "now" and "today" under any format.
     words = np.where(texts.isin(["now", "today"]), None, texts.to_numpy(object))
     dates = pd.to_datetime(words, format=usual, errors="coerce", utc=True).tz_localize(None)
+    if "%V" in form:  # pandas 2 takes a 53rd week that a year lacks for the next year's first
+        is_53 = dates.strftime("%G %V").str.contains("53", na=False)
+        dates = dates.where(is_53 | ~texts.str.contains(r"53(?:\D|$)").to_numpy(bool))
     if "%y" in form:
         dates = dates.where(~(dates.year > _LAST_SHORT_YEAR), dates - pd.DateOffset(years=100))
     if "%q" in form:

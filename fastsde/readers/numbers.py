@@ -86,17 +86,18 @@ def plain_numbers(
     cells: pd.Series, decimal: str = ".", gaps: Sequence[str] = ()
 ) -> np.ndarray | None:
     """None unless each is a gap, or a finite number that is not in groups."""
-    array = pa.array(cells)
-    if cells.dtype == TEXT:
-        array = pc.if_else(pc.is_in(array, pa.array([*_USUAL_GAPS, *gaps])), None, array)
-        if decimal == ",":  # and a point must then fail
-            array = pc.replace_substring(pc.replace_substring(array, ".", "!"), ",", ".")
+    is_absent = cells.isin([*_USUAL_GAPS, *gaps]) if cells.dtype == TEXT else cells.isna()
+    # Filtered, since older pyarrow's if_else damages the end of a sliced column of text.
+    array = pa.array(cells).filter(pa.array(is_given := ~is_absent.to_numpy(bool)))
+    if cells.dtype == TEXT and decimal == ",":  # and a point must then fail
+        array = pc.replace_substring(pc.replace_substring(array, ".", "!"), ",", ".")
     with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
         array[:100].cast(pa.float64(), safe=False)  # Arrow is slow to give up on a whole column.
-        array = array if cells.dtype.kind == "f" else array.cast(pa.float64(), safe=False)
-        values = array.to_numpy(zero_copy_only=False)
-        if np.count_nonzero(np.isfinite(values)) + array.null_count == len(values):
-            return _without(values, gaps).astype(float, copy=False)
+        found = np.asarray(array if cells.dtype.kind == "f" else array.cast("float64", safe=False))
+        if np.isfinite(found).all():
+            values = np.full(len(cells), np.nan)
+            values[is_given] = _without(found, gaps)
+            return values
     return None
 
 

@@ -1,6 +1,8 @@
 """Control paths through series with gaps, in torchcde's layout.
 
-A series is (..., time, channels), with NaN where nothing was observed. No function loops over time.
+A series is (..., time, channels), with NaN where nothing was observed. Its times are (time,),
+or (..., time) if each series has its own; a shorter one then repeats its last time, and its values
+there are ignored. No function loops over time.
 """
 
 import warnings
@@ -21,9 +23,11 @@ def hermite_cubic_coefficients_with_backward_differences(x: Tensor, t: Times = N
     """
     values, times = _checked(x, t)
     values = _linear_fill(values, times)
-    width = times.diff()[:, None].to(values.dtype)
+    width = times.diff(dim=-2).to(values.dtype)
+    is_padding = width == 0
+    width = width.masked_fill(is_padding, 1)
     slope = values.diff(dim=-2) / width
-    previous = torch.cat([slope[..., :1, :], slope[..., :-1, :]], -2)
+    previous = torch.cat([slope[..., :1, :], slope[..., :-1, :]], -2).masked_fill(is_padding, 0)
     bend = (slope - previous) / width
     return torch.cat([values[..., :-1, :], previous, 4 * bend, bend * (-3 / width)], -1).to(x.dtype)
 
@@ -37,7 +41,7 @@ def natural_cubic_coeffs(x: Tensor, t: Times = None) -> Tensor:
     values, times = _checked(x, t)
     missing = values.isnan()
     if not missing.any():
-        width = times.diff()[:, None].to(values.dtype)
+        width = times.diff(dim=-2).to(values.dtype)
         return torch.cat(_natural_pieces(values, width), -1).to(x.dtype)
 
     before, after = _neighbours(missing)
@@ -49,12 +53,12 @@ def natural_cubic_coeffs(x: Tensor, t: Times = None) -> Tensor:
         -2, piece.where(is_knot, last), _positions(x).where(is_knot, last)
     )
     knot_values = values.masked_fill(missing, 0).gather(-2, before.gather(-2, knots))
-    knot_times = times[knots]
+    knot_times = _at(times, knots)
     pieces = _natural_pieces(knot_values, knot_times.diff(dim=-2).to(values.dtype))
 
     piece = piece[..., :-1, :]
     a, b, two_c, three_d = (coefficient.gather(-2, piece) for coefficient in pieces)
-    s = (times[:-1, None] - knot_times.gather(-2, piece)).to(values.dtype)
+    s = (times[..., :-1, :] - knot_times.gather(-2, piece)).to(values.dtype)
     rise = three_d * s
     shifted = [a + (b + (two_c / 2 + rise / 3) * s) * s, b + (two_c + rise) * s, two_c + 2 * rise]
     return torch.cat([*shifted, three_d], -1).to(x.dtype)
@@ -90,6 +94,10 @@ def _positions(x: Tensor) -> Tensor:
     return torch.arange(x.shape[-2], device=x.device)[:, None]
 
 
+def _at(times: Tensor, positions: Tensor) -> Tensor:
+    return times.expand(positions.shape).gather(-2, positions)
+
+
 def _latest(missing: Tensor) -> Tensor:
     """The position of the latest observation at each time, or -1."""
     return torch.where(missing, -1, _positions(missing)).cummax(-2).values
@@ -118,8 +126,8 @@ def _linear_fill(x: Tensor, t: Tensor) -> Tensor:
     before, after = _neighbours(missing)
     # NaN goes before any arithmetic, or it would come back in the gradients.
     x = x.masked_fill(missing, 0)
-    in_gap, start = before != after, t[before]
-    share = (t[:, None] - start) * in_gap / (t[after] - start).where(in_gap, 1)
+    in_gap, start = before != after, _at(t, before)
+    share = (t - start) * in_gap / (_at(t, after) - start).where(in_gap, 1)
     return torch.lerp(x.gather(-2, before), x.gather(-2, after), share.to(x.dtype))
 
 
@@ -203,7 +211,7 @@ def _check_series(x: Tensor) -> None:
 
 
 def _checked(x: Tensor, t: Times) -> tuple[Tensor, Tensor]:
-    """x in at least single precision, and its times. These keep theirs: time stamps need it."""
+    """x in at least single precision, and its times as (..., time, 1), which keep their own."""
     _check_series(x)
     length = x.shape[-2]
     if length < 2:
@@ -215,21 +223,32 @@ def _checked(x: Tensor, t: Times) -> tuple[Tensor, Tensor]:
         raise ValueError("x holds an infinite value. Mark what is missing with NaN.")
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     if t is None:
-        return x, torch.arange(length, dtype=x.dtype, device=x.device)
+        return x, torch.arange(length, dtype=x.dtype, device=x.device)[:, None]
     if not isinstance(t, Tensor) or not t.is_floating_point():
         t = torch.as_tensor(t, dtype=torch.float64)
-    if t.shape != (length,):
+    if t.shape not in ((length,), x.shape[:-1]):
         raise ValueError(
-            f"t has shape {tuple(t.shape)}, but the path has {length} knots, whose times the whole "
-            "batch shares. Use the union of all series' times, with NaN where one has no value."
+            f"t has shape {tuple(t.shape)}, but the path has {length} knots. It must be "
+            f"({length},), or {tuple(x.shape[:-1])} if each series has its own times."
         )
-    is_wrong = ~t.isfinite() | pad(t.diff() <= 0, (1, 0))
+    is_padding = pad(t.diff() == 0, (1, 0)) & (t == t[..., -1:]) & (t.dim() > 1)
+    is_wrong = ~t.isfinite() | (pad(t.diff() <= 0, (1, 0)) & ~is_padding)
     if is_wrong.any():
-        i = int(is_wrong.nonzero()[0])
-        raise ValueError(
-            f"t must be finite and strictly increasing, but t[{i}] is {t[i].item()}"
-            + (f" and t[{i - 1}] is {t[i - 1].item()}." if i else ".")
-        )
+        raise _disorder(t, *is_wrong.nonzero()[0].tolist())
+    if t.dim() > 1:
+        x = x.masked_fill(is_padding.to(x.device)[..., None], torch.nan)
     if x.device.type == "mps":  # It has no float64.
-        t = (t - t[0]).float()
-    return x, t.to(x.device, torch.promote_types(t.dtype, x.dtype))
+        t = (t - t[..., :1]).float()
+    return x, t.to(x.device, torch.promote_types(t.dtype, x.dtype))[..., None]
+
+
+def _disorder(t: Tensor, *place: int) -> ValueError:
+    *row, i = place
+    places = [place, (*row, i - 1)] if i else [place]
+    found = " and ".join(f"t{list(at)} is {t[at].item()}" for at in places)
+    if not row:
+        return ValueError(f"t must be finite and strictly increasing, but {found}.")
+    return ValueError(
+        f"t must be finite and strictly increasing, but in row {', '.join(map(str, row))}, "
+        f"{found}. Only a row's last time may repeat, to pad a short series."
+    )

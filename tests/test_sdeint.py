@@ -298,7 +298,7 @@ BAD = {
     "ts for each row": (
         call(ts=torch.rand(4, 3)),
         ValueError,
-        "shared by the whole batch.*union.*NaN",
+        "for each row.s own times",
     ),
     "ts falling": (call(ts=[1, 0]), ValueError, "strictly increasing.*negate time"),
     "ts repeated": (call(ts=[0, 1, 1]), ValueError, r"ts\[1\] = 1.0 is followed by 1.0"),

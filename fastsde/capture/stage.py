@@ -16,6 +16,7 @@ from fastsde.capture.script import can_script
 from fastsde.capture.signature import Signature, is_zero, sign
 from fastsde.capture.trace import Trace, Value, ancestors
 from fastsde.errors import NotFusableError
+from fastsde.own_times.lowering import OwnLowering
 from fastsde.program.prologue import Sizes
 from fastsde.program.symbols import Symbol
 
@@ -80,7 +81,8 @@ class Stage:
         self, inputs: Sequence[Any], times: Tensor, symbols: Sequence[Symbol], sizes: Sizes
     ) -> Lowering:
         given = dict(zip(self.signature.inputs, inputs, strict=True))
-        return Lowering(self.trace, given, times, symbols, sizes, self.recording.refusal)
+        kind = OwnLowering if times.dim() == 2 else Lowering
+        return kind(self.trace, given, times, symbols, sizes, self.recording.refusal)
 
 
 def _with_one_row(item: Any, batch: int) -> Any:

@@ -61,14 +61,14 @@ class Timeline:
                 result = self._batched(value, call)
             except (RuntimeError, TypeError, ValueError):
                 result = None
-        wanted = ((self._sizes.steps, *value.shape), value.dtype)
+        wanted = ((len(self._times), *value.shape), value.dtype)
         if result is None or (result.shape, result.dtype) != wanted:
             result = self._one_by_one(value, call)
         # Outside inference, a part of f that ran under no_grad passes no gradient.
         return result if call.grad_enabled or not result.requires_grad else result.detach()
 
     def _batched(self, value: Value, call: Call) -> Tensor | None:
-        name, shape = call.name, (self._sizes.steps, *self.bound(value.shape))
+        name, shape = call.name, (-1, *self.bound(value.shape))
         source: Any = call.args[0] if call.args else None
         if name in ("convert", "wrap", "reshape"):
             result = self._known[source]
@@ -123,9 +123,7 @@ class Timeline:
         return _with_rank(tensor, len(result.shape)) if operand.depends else tensor
 
     def _for_each_step(self, value: Value) -> Tensor:
-        if value.depends:
-            return self._known[value]
-        return self._given[value].expand(self._sizes.steps, *[-1] * len(value.shape))
+        return self._known[value] if value.depends else _at_each(self._times, self._given[value])
 
     def _for_one_step(self, value: Value, call: Call) -> tuple[Any, ...]:
         varying = list(dict.fromkeys(v for v in call.inputs() if v.depends))
@@ -153,6 +151,11 @@ class _Now:
 
     def __init__(self, position: int, is_number: bool) -> None:
         self.position, self.is_number = position, is_number
+
+
+@as_one_call
+def _at_each(times: Tensor, constant: Tensor) -> Tensor:
+    return constant.expand(len(times), *constant.shape)
 
 
 @as_one_call

@@ -121,12 +121,13 @@ class ControlledSDE(nn.Module):
         return torch.tanh(x)
 
     def _time_code(self, t: Tensor, z: Rows) -> Rows:
-        """c(t): the sines and then cosines of t, 2t, 4t, ... One row, which all of z's share."""
-        angles = t[..., None, None]
+        """c(t): the sines and then cosines of t, 2t, 4t, ... Rows with one t share it."""
+        is_own = isinstance(z, Symbol) and t.dim() == 2
+        angles = t[..., None] if is_own else t[..., None, None]
         if self.frequencies > 1:
             angles = angles * 2 ** torch.arange(self.frequencies, device=t.device)
         code = torch.cat([angles.sin(), angles.cos()], -1)
-        return z.tracer.table(code, per_step=True) if isinstance(z, Symbol) else code.to(z)
+        return z.tracer.table(code, True, is_own) if isinstance(z, Symbol) else code.to(z)
 
     def _gamma(self, t: Tensor, z: Rows) -> Rows:
         inputs = [for_each_row(self._time_code(t, z), z), z] if self._drift_sees_time else [z]
@@ -157,15 +158,17 @@ class ControlledSDE(nn.Module):
         backend: str = "auto",
         seed: int | None = None,
     ) -> Tensor:
-        """z at each of `times`, from z(0) = h(X(t0)): (batch, len(times), hidden_channels).
+        """z at each of `times`, from z(0) = h(X(t0)): (batch, points, hidden_channels).
 
+        `times` is (points,), or (batch, points) if each row has its own.
         It takes one step for each interval, or steps of `dt`. The other options are `sdeint`'s.
         The path given to `set_X` is neither used nor changed.
         """
         options = (method or self._default_method, dt, bm, backend, seed)
         if not torch.compiler.is_dynamo_compiling():
             return self._forward(coeffs, times, options)
-        if dt is None and bm is None and (parts := self._as_parts()):
+        is_shared = not (isinstance(times, Tensor) and times.dim() == 2)
+        if dt is None and bm is None and is_shared and (parts := self._as_parts()):
             from fastsde.models import compiled
 
             z0 = self._first_state(coeffs)

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastsde.device_tables import moved
+from fastsde.device_tables import moved, note
+from fastsde.own_times import grid as own_times
+from fastsde.precision import working_dtype
+from fastsde.program.prologue import as_one_call
 from fastsde.program.symbols import Symbol, column_blocks
 from fastsde.schemes.base import Rows
 from fastsde.solver import grid
@@ -14,6 +17,7 @@ from fastsde.solver import grid
 class ControlPath(NamedTuple):
     # (batch, intervals, 4 * channels): a, b, 2c and 3d of a + b s + c s^2 + d s^3.
     coeffs: Tensor
+    # (points,), or (batch, points) if each row has its own.
     times: Tensor
 
     @staticmethod
@@ -23,7 +27,11 @@ class ControlPath(NamedTuple):
                 "coeffs must be a floating-point tensor, "
                 f"not {getattr(coeffs, 'dtype', type(coeffs))}."
             )
-        times = grid.as_times(times, coeffs, "times")
+        is_own = isinstance(times, Tensor) and times.dim() > 1
+        if is_own:
+            given, times = times, own_times.on_host(times, coeffs, "times", rows_first=True)
+        else:
+            times = grid.as_times(times, coeffs, "times")
         if times.shape[0] < 2:
             raise ValueError("times must hold at least two points.")
         if coeffs.dim() != 3 or coeffs.shape[1:] != (times.shape[0] - 1, 4 * channels):
@@ -34,12 +42,22 @@ class ControlPath(NamedTuple):
                 f"{4 * channels}). Make them "
                 "with fastsde.hermite_cubic_coefficients_with_backward_differences(x, times)."
             )
+        if is_own:
+            own_times.check_values(grid.values_of(times.T), "times")
+            there = moved(given, coeffs.device, times.dtype)
+            if there is not given and not there.is_cpu:
+                note(there, times.T, True)
+            return ControlPath(coeffs, there)
         grid.check_increasing(times, "times")
         return ControlPath(coeffs, grid.on_device(times, coeffs.device))
 
     def evaluate(self, t: Tensor, z: Rows) -> Rows:
         """X(t), for the rows of z. Past either end, the nearest cubic carries on."""
         t = t if t.device == self.times.device else moved(t, self.times.device)
+        if isinstance(z, Symbol) and 2 in (t.dim(), self.times.dim()):
+            return z.tracer.table(_by_step_and_row(t, self.times, self.coeffs), True, True)
+        if self.times.dim() == 2:
+            return _by_row(t, self.times, self.coeffs).to(z.dtype)
         interval = torch.bucketize(t, self.times[1:-1])
         s = t - self.times[interval]
         if isinstance(z, Symbol):
@@ -47,5 +65,33 @@ class ControlPath(NamedTuple):
             basis = torch.stack([torch.ones_like(s), s, square / 2, square * s / 3], -1)
             terms = column_blocks(self.coeffs, (self.coeffs.shape[-1] // 4,) * 4)
             return z.tracer.lookup(interval, basis[:, None], terms)
-        a, b, two_c, three_d = self.coeffs[:, interval].to(z.dtype).chunk(4, -1)
-        return a + (b + (two_c / 2 + three_d * (s / 3)) * s) * s
+        return _cubic(self.coeffs[:, interval].to(z.dtype), s)
+
+
+def _cubic(coeffs: Tensor, s: Tensor) -> Tensor:
+    a, b, two_c, three_d = coeffs.chunk(4, -1)
+    return a + (b + (two_c / 2 + three_d * (s / 3)) * s) * s
+
+
+def _by_row(t: Tensor, times: Tensor, coeffs: Tensor) -> Tensor:
+    """X at one t on each row's own knots, in operations that capture can fuse."""
+    inner = times[:, 1:-1]
+    interval = ((inner < t) & (inner < times[:, -1:])).sum(1, keepdim=True)
+    own = coeffs.gather(1, interval[..., None].expand(-1, -1, coeffs.shape[2]))[:, 0]
+    return _cubic(own, (t - times.gather(1, interval)).to(coeffs.dtype))
+
+
+@as_one_call
+def _by_step_and_row(t: Tensor, times: Tensor, coeffs: Tensor) -> Tensor:
+    """(steps, batch, channels), for t (steps,) or (steps, batch) and either kind of `times`."""
+    batch, intervals = coeffs.shape[:2]
+    t, times = t.reshape(len(t), -1).T.expand(batch, -1), times.expand(batch, -1)
+    # Past a row's end its last cubic carries on, and not its padding.
+    within = torch.minimum(t, times[:, -1:]).contiguous()
+    interval = torch.searchsorted(times[:, 1:-1].to(within.dtype).contiguous(), within)
+    dtype = working_dtype(coeffs.dtype)
+    s = (t - times.gather(1, interval)).T.to(dtype)[..., None]
+    places = interval.T + torch.arange(batch, device=t.device) * intervals
+    own = coeffs.flatten(0, 1).index_select(0, places.flatten()).to(dtype)
+    a, b, two_c, three_d = own.unflatten(0, places.shape).chunk(4, -1)
+    return a.addcmul(b.addcmul(two_c.addcmul(three_d, s, value=2 / 3), s, value=0.5), s)

@@ -53,7 +53,7 @@ class Design(NamedTuple):
 
     def equation(self, owner: Any, weights: list[Tensor], path: ControlPath | None) -> Equation:
         inputs = [*weights, *(path if self.control and path else ())]
-        structure = (self, *map(_KIND, inputs), *map(_SHAPE, weights))
+        structure = (self, *map(_KIND, inputs), *map(_SHAPE, weights), inputs[-1].dim())
         record = Record(structure, inputs, self.functions)
         return Equation(owner, _OnDemand(self, inputs), "diagonal", self.sde_type, record)
 

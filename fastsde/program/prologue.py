@@ -247,7 +247,10 @@ class Writer(TorchFunctionMode):
             for part in results:
                 if base_of(part) is None and part.dim():
                     has_rows = batch in part.shape[1:] and batch > 1
-                    size[has_rows] += part.shape[1:].numel() // (batch if has_rows else 1)
+                    if batch > 1 and len(part) == self.sizes.steps * batch:  # With own times.
+                        size[1] += part.shape[1:].numel()
+                    else:
+                        size[has_rows] += part.shape[1:].numel() // (batch if has_rows else 1)
         function = self._spell(call.function, reads)
         code = f"{', '.join(names)}{',' * is_sequence} = {function}({', '.join(spelt)})"
         self._lines.append(_Line(names, call, code, frozenset(reads), (size[0], size[1])))

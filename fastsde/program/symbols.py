@@ -62,11 +62,13 @@ class Tracer:
         return Lookup(self, index, self.cast(basis), [self.cast(term) for term in data])
 
     def lift(self, x: Symbol | Tensor | float) -> Symbol:
-        """Schemes compute with times as tensors: one number, or one number for each step."""
+        """Schemes compute with times as tensors: one number, (steps,) or (steps, rows)."""
         if isinstance(x, Symbol):
             return x
         if not isinstance(x, Tensor):
             return Literal(self, x)
+        if x.dim() == 2:
+            return self.once(x, "times", lambda: self.table(x[..., None], True, True))
         return self.once(x, "times", lambda: self.table(x.reshape(-1, 1, 1), per_step=x.dim() > 0))
 
     def cast(self, tensor: Tensor) -> Tensor:

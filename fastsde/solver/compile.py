@@ -11,6 +11,7 @@ from torch import Tensor
 from fastsde.brownian import from_normals
 from fastsde.cache import CACHE
 from fastsde.errors import NotFusableError
+from fastsde.own_times import resting
 from fastsde.precision import without_autocast
 from fastsde.program.graph import Program
 from fastsde.program.prologue import Sizes, Writer, stand_in
@@ -64,6 +65,8 @@ class Setting(NamedTuple):
     draws_noise: bool
     time_dtype: torch.dtype
     time_device: torch.device
+    # If so, the record's inputs end with each row's first time and state.
+    has_own_times: bool = False
 
 
 def compiled(record: Record, setting: Setting, times: Tensor, batch: int) -> Solver:
@@ -104,9 +107,16 @@ def _compile(record: Record, setting: Setting, times: Tensor, batch: int) -> Sol
         lowerings: list[Any] = []
         try:
             with Writer(times, sizes, inputs, record.tables) as writer:
-                functions = record.functions(inputs, sizes, lowerings)
+                count = len(inputs) - 2 * setting.has_own_times
+                functions = record.functions(inputs[:count], sizes, lowerings)
                 program, arrays = build(
-                    functions, setting, times, sizes.batch, increments, record.repeats_calls
+                    functions,
+                    setting,
+                    times,
+                    sizes.batch,
+                    increments,
+                    record.repeats_calls,
+                    inputs[count:],
                 )
                 time = translate(writer, program, arrays, Tracer(setting.dtype, setting.device))
                 wiring, names = wire(writer, program, arrays, time)
@@ -135,12 +145,15 @@ def build(
     batch: int,
     increments: Sequence[Tensor] = (),
     repeats_calls: bool = False,
+    origin: Sequence[Tensor] = (),
 ) -> tuple[Program, list[Tensor]]:
     """Takes one step on symbols. Gives the step program, and its arrays for these times."""
     tracer, scheme = Tracer(setting.dtype, setting.device, batch), setting.scheme
     states = [tracer.state(width) for width in setting.widths]
     t0, t1 = times[:-1], times[1:]
     dt = t1 - t0
+    if origin:
+        t0, t1, dt, moves = resting.times_of_steps(times, origin[0])
     noise: Sequence[Any] = [
         tracer.table(table, per_step=True, per_row=True) for table in increments
     ]
@@ -150,7 +163,12 @@ def build(
             draw(BROWNIAN_STREAM), draw(LEVY_AREA_STREAM) if scheme.needs_dU else None, dt
         )
     field = Field(functions, setting.noise_type, setting.sde_type, repeats_calls)
-    next_states = scheme.next_states(field, Step(t0, t1, dt, *noise), *states)
+    step = Step(t0, t1, dt, *noise)
+    if origin:
+        y0, choose = tracer.table(origin[1], per_row=True), tracer.lift(moves).choose
+        next_states = resting.next_states(scheme, field, step, states, y0, choose)
+    else:
+        next_states = scheme.next_states(field, step, *states)
     if tuple(state.width for state in next_states) != setting.widths:
         raise ValueError(f"The SDE's functions do not return y0's {setting.widths[0]} channels.")
     return tracer.finish(next_states)

@@ -121,9 +121,11 @@ def _describe(program: Program, tensors: list[Tensor], grid: Grid, adaptive: boo
             )
     arrays = [f"array{i} {tuple(array.shape)}: {roles[i]}" for i, array in enumerate(tensors)]
     times, steps = grid.times, "Adaptive" if adaptive else f"{grid.steps:,}"
+    first, last = float(times[0].min()), float(times[-1].max())
+    own = ", each row on its own times" * (times.dim() == 2)
     return "\n".join(
         [
-            f"\n{steps} steps from t = {float(times[0]):g} to {float(times[-1]):g}.",
+            f"\n{steps} steps from t = {first:g} to {last:g}{own}.",
             "Left outside the loop, with PyTorch:",
             textwrap.indent("\n".join(arrays), "  "),
             "Step program:",

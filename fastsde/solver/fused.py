@@ -36,7 +36,10 @@ class Fused:
         equation, y0 = problem.equation, problem.y0
         self.warn = functools.partial(warn_once, equation.owner)
         self._backend, self._batch, self._dtype = backend, y0.shape[0], problem.dtype
-        self._saves_memory = problem.save_memory
+        self._saves_memory, own = problem.save_memory, problem.own
+        # With own times: where each row starts, and whether each call takes only some steps.
+        self._origin = own and (own.starts, y0.detach().to(problem.dtype))
+        self._is_cut = bool(own and own.is_cut)
         self._setting = functools.partial(
             Setting,
             problem.scheme,
@@ -54,7 +57,9 @@ class Fused:
     ) -> list[Piece]:
         """Looks the solver up, or builds it, and cuts the grid as memory demands. Runs nothing."""
         times, steps = grid.times, grid.steps
-        setting = self._setting(draws_noise, times.dtype, times.device)
+        setting = self._setting(draws_noise, times.dtype, times.device, bool(self._origin))
+        if self._origin:
+            record = record._replace(inputs=[*record.inputs, *self._origin])
         solver = compiled(record, setting, times, self._batch)
         length = max(1, _MAX_TABLE_NUMBERS // max(1, solver.numbers_per_step(self._batch)))
         length = min(length, pieces.root_length(steps)) if are_short else length
@@ -81,6 +86,7 @@ class Fused:
             # The kernels bound their own memory, but not that of a table of increments.
             recomputes = self._saves_memory and noise.bm is not None
             parts = self.prepare(record, grid, noise.bm is None, recomputes)
+            recomputes |= self._is_cut
             if len(parts) == 1 and not recomputes:
                 return self._run(parts[0], noise, states)
             runs = [functools.partial(self._run, part, noise) for part in parts]

@@ -22,6 +22,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 class Grid(NamedTuple):
     # (steps + 1,), in the dtype of the caller's times, and where f and g are to get them.
+    # With own times, (steps + 1, batch).
     times: Tensor
     # As in Schedule.
     output_starts: Tensor
@@ -107,10 +108,7 @@ def as_times(ts: Any, y0: Tensor, name: str = "ts") -> Tensor:
         ts = torch.tensor(list(map(float, ts)), dtype=dtype, device="cpu")
     if ts.dim() > 1:
         raise ValueError(
-            f"{name} has shape {tuple(ts.shape)}, "
-            "but times are shared by the whole batch and must be 1-D. "
-            "Use the union of all series' times, "
-            "with NaN in the data where a series has no observation."
+            f"{name} has shape {tuple(ts.shape)}, but here it must be 1-D, for the whole batch."
         )
     if ts.dim() == 0 or ts.shape[0] == 0:
         raise ValueError(f"{name} must be 1-D and hold at least the starting time.")
@@ -133,7 +131,7 @@ def check_increasing(ts: Tensor, name: str = "ts") -> None:
             (ts.diff() > 0).all() & ts.isfinite().all(), f"{name} must be finite and increasing."
         )
         return
-    values = _values(ts)
+    values = values_of(ts)
     rises = values[1:] > values[:-1]
     if rises.all() and math.isfinite(values[0]) and math.isfinite(values[-1]):
         return
@@ -151,13 +149,13 @@ def _is_traced() -> bool:
     return bool(torch.compiler.is_compiling() or transforms_active() or FAULT)
 
 
-def _on_host(times: Tensor, may_be_stale: bool = False) -> Tensor:
+def host_copy(times: Tensor, may_be_stale: bool = False) -> Tensor:
     if times.is_cpu:
         return times
     return times.cpu() if _is_traced() else device_tables.on_host(times, may_be_stale)
 
 
-def _signature(times: Tensor) -> tuple[bytes, torch.dtype, bool] | None:
+def signature_of(times: Tensor) -> tuple[bytes, torch.dtype, bool] | None:
     """A key for the values of `times`, or None if they are many or not known on the host."""
     if times.shape[0] > _MAX_REMEMBERED_STEPS or _is_traced():
         return None
@@ -168,7 +166,7 @@ def _signature(times: Tensor) -> tuple[bytes, torch.dtype, bool] | None:
 
 def on_device(times: Tensor, device: torch.device) -> Tensor:
     """Contiguous, and copied to a GPU once for all solves with the same values."""
-    if times.device == device or device.type == "cpu" or not (key := _signature(times)):
+    if times.device == device or device.type == "cpu" or not (key := signature_of(times)):
         return moved(times, device).contiguous()
 
     def copy() -> list[Tensor]:
@@ -183,12 +181,12 @@ def through(times: Tensor, device: torch.device) -> Grid:
     """One step for each interval of `times`, and an output after each."""
     check_step_count(times.shape[0] - 1)
     # A CUDA graph reads times on the GPU at each replay, since they may have been refilled.
-    if not device_tables.is_capturing(times.device) and (key := _signature(times)):
+    if not device_tables.is_capturing(times.device) and (key := signature_of(times)):
         return _remembered(key, None).to(device)
-    return _through(moved(times, device))
+    return after_each(moved(times, device))
 
 
-def _through(times: Tensor) -> Grid:
+def after_each(times: Tensor) -> Grid:
     steps, device = times.shape[0] - 1, times.device
     weights = torch.arange(2, dtype=times.dtype, device=device).repeat(steps, 1)
     return Grid(times, torch.arange(steps + 1, device=device), weights)
@@ -196,7 +194,7 @@ def _through(times: Tensor) -> Grid:
 
 def checked_through(ts: Tensor, device: torch.device) -> Grid:
     """`through`, for times that are read on the host anyway."""
-    check_increasing(ts := _on_host(ts))
+    check_increasing(ts := host_copy(ts))
     return through(ts, ts.device).to(device)
 
 
@@ -214,9 +212,9 @@ def with_step(ts: Tensor, dt: Any, device: torch.device) -> Grid:
     if isinstance(dt, Tensor):
         if dt.requires_grad:
             raise ValueError("dt must not require a gradient. Pass dt.detach().")
-        ts = _on_host(ts).to(torch.promote_types(ts.dtype, dt.dtype))
-    ts, dt = _on_host(ts), check_step_size(dt)
-    key = _signature(ts)
+        ts = host_copy(ts).to(torch.promote_types(ts.dtype, dt.dtype))
+    ts, dt = host_copy(ts), check_step_size(dt)
+    key = signature_of(ts)
     return (_remembered(key, dt) if key else _new_grid(ts, dt)).to(device)
 
 
@@ -228,7 +226,7 @@ def _remembered(key: tuple[bytes, torch.dtype, bool], dt: float | None) -> Grid:
     grid: Grid | None = recall((key, dt))
     if grid is None:
         ts = _from_signature(key)
-        grid = _through(ts) if dt is None else _new_grid(ts, dt)
+        grid = after_each(ts) if dt is None else _new_grid(ts, dt)
         if grid.steps <= _MAX_REMEMBERED_STEPS:
             grid = keep((key, dt), grid._replace(signature=(key, dt)), grid[:3])
     return grid
@@ -236,7 +234,7 @@ def _remembered(key: tuple[bytes, torch.dtype, bool], dt: float | None) -> Grid:
 
 def _new_grid(ts: Tensor, dt: float) -> Grid:
     check_increasing(ts)
-    outputs = _values(ts)
+    outputs = values_of(ts)
     times = _accumulate(outputs[0], outputs[-1], dt)
     later = outputs[1:]
     after = np.searchsorted(times, later)
@@ -256,11 +254,11 @@ def check_step_size(dt: Any) -> float:
     return size
 
 
-def _values(ts: Tensor) -> np.ndarray:
+def values_of(ts: Tensor) -> np.ndarray:
     # Under torch.func's transforms every tensor is a wrapper, which .numpy() refuses.
     if transforms_active():
-        return np.array(ts.tolist(), dtype=np.float64 if ts.dtype == torch.float64 else np.float32)
-    return _on_host(ts, may_be_stale=True).numpy()
+        return np.array(ts.tolist(), dtype=str(ts.dtype).removeprefix("torch."))
+    return host_copy(ts, may_be_stale=True).numpy()
 
 
 def _accumulate(start: np.floating, end: np.floating, dt: float) -> np.ndarray:

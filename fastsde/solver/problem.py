@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastsde.backends import registry
+from fastsde.own_times.grid import OwnTimes
 from fastsde.precision import is_autocasting, working_dtype
 from fastsde.schemes import DERIVATIVE_FREE_MILSTEIN, SCHEMES
 from fastsde.schemes.base import Functions, Scheme
@@ -47,6 +48,8 @@ class Problem(NamedTuple):
     control: Control | None = None
     # A time as f and g get it, if its dtype or shape is not that of the grid's.
     time_like: Tensor | None = None
+    # If each row has its own times. `grid` is then its grid.
+    own: OwnTimes | None = None
 
     @property
     def has_work_to_fuse(self) -> bool:
@@ -55,6 +58,7 @@ class Problem(NamedTuple):
 
     def first_time(self) -> Tensor:
         t, like = self.grid.times[0].clone(), self.time_like
+        t = t[:1].sum() if self.own else t  # The first row's, if there is one.
         return t if like is None else t.to(like.dtype).reshape(like.shape)
 
     def state_shapes(self, channels: int) -> list[tuple[int, ...]]:

@@ -99,7 +99,7 @@ def rehearse(
 def _obstacles_to_lowering(stepper: Watched) -> list[NotFusableError]:
     """Those that a solve would meet only once the earlier ones were gone."""
     problem, found = stepper.problem, []
-    y0, times = problem.y0, problem.grid.times[:1].expand(2)
+    y0, times = problem.y0, problem.grid.times[[0, 0]]
     for stage in stepper.first.values():
         tracer = Tracer(problem.dtype, y0.device, len(y0))
         symbols = [tracer.state(value.shape[1]) for value in stage.trace.inputs[1:]]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from fastsde.errors import NotFusableError, NotWorthFusingError
+from fastsde.own_times import solving as own_times
+from fastsde.own_times.stepping import stepwise
 from fastsde.precision import is_autocasting, without_autocast
 from fastsde.program.rows import MAX_WIDTH
 from fastsde.schemes.calls import call_names
@@ -16,7 +18,6 @@ from fastsde.solver.fused import Fused
 from fastsde.solver.noise import Noise
 from fastsde.solver.problem import Problem
 from fastsde.solver.reporting import report
-from fastsde.solver.stepwise import Stepwise
 from fastsde.solver.watched import Watched
 from fastsde.torch_internals import FAULT, is_transformed
 
@@ -32,8 +33,10 @@ def solve(problem: Problem, backend: str) -> tuple[Tensor, list[Tensor]]:
         functools.partial(report, problem.equation.owner, backend, instead=STEP_BY_STEP),
         must_pay=backend == "auto",
     )
-    states, y0 = stepper.first_states(), problem.y0
-    if not problem.grid.steps:
+    states, y0 = [] if problem.own else stepper.first_states(), problem.y0
+    if problem.own:
+        trajectory, finals = own_times.solve(stepper, problem)
+    elif not problem.grid.steps:
         trajectory, finals = y0[None].clone(), states
     elif problem.control:
         noise = adaptive.AdaptiveNoise(problem, stepper.channels)
@@ -70,7 +73,7 @@ def stepper_for(
         return Known(problem, channels, kernel(channels))
     if obstacle and problem.has_work_to_fuse:
         refuse(obstacle)
-    return Stepwise(problem, channels, is_repeatable=bool(equation.known))
+    return stepwise(problem, channels, bool(equation.known))
 
 
 def _obstacle(problem: Problem, must_pay: bool) -> NotFusableError | None:
@@ -90,7 +93,7 @@ def _is_one_small_step(problem: Problem) -> bool:
     """Recording costs more than such a step. Only a fused one obeys `seed` in dropout, or stays
     out of autocast.
     """
-    if problem.grid.steps != 1 or problem.equation.known or problem.control:
+    if problem.grid.steps != 1 or problem.equation.known or problem.control or problem.own:
         return False
     calls = call_names(problem.scheme, *problem.equation.kind)
     return len(calls) <= 2 and problem.seed is None and not is_autocasting(problem.y0)

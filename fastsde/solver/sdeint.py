@@ -15,6 +15,7 @@ from torchsde import sdeint_adjoint as torchsde_sdeint_adjoint
 from fastsde import brownian
 from fastsde.brownian import seeding
 from fastsde.errors import NotFusableError
+from fastsde.own_times import grid as own_times
 from fastsde.precision import working_dtype
 from fastsde.solver import adjoint, equation, grid, logqp, problem, run
 from fastsde.solver.problem import Problem
@@ -58,6 +59,8 @@ def sdeint(
     The arguments and results are torchsde.sdeint's, with these additions.
 
     Args:
+        ts: May also be (points, batch): row i is then solved as if alone, on ts[:, i]. A row that
+            has ended repeats its last time. f and g still get a scalar t.
         method: May also be "geometric": Euler-Maruyama on log y, which keeps the sign of y.
         backend: "cpu", "triton" or "cuda" run fused or raise. "torch" uses plain PyTorch
             operations. "auto" fuses where it can, and gives a FallbackWarning where it cannot.
@@ -115,7 +118,8 @@ def check(given: Arguments, save_memory: bool = False) -> Problem:
     sde = equation.read(given.sde, y0, given.names, given.logqp)
     if given.method == "geometric" and (given.logqp or given.adaptive):
         raise ValueError("method='geometric' supports neither logqp nor adaptive steps.")
-    ts, time_like, time_device = grid.as_given_times(given.ts, y0)
+    own = own_times.of_arguments(given, y0)
+    ts, time_like, time_device = grid.as_given_times(given.ts.new_zeros(1) if own else given.ts, y0)
     method = given.method or problem.default_method(sde)
     scheme = problem.choose_scheme(sde, method, given.options, given.bm)
     problem.check_brownian(given.bm, y0)
@@ -125,13 +129,12 @@ def check(given: Arguments, save_memory: bool = False) -> Problem:
             grid.check_step_size(given.dt), given.rtol, given.atol, given.dt_min
         )
     extra = given.extra_solver_state
+    steps = grid.checked_through if control else lambda t, on: grid.with_step(t, given.dt, on)
     return Problem(
         sde,
         scheme,
         pad(y0, (0, 1)) if given.logqp else y0,
-        grid.checked_through(ts, time_device)
-        if control
-        else grid.with_step(ts, given.dt, time_device),
+        own.grid if own else steps(ts, time_device),
         given.bm,
         seeding.as_seed(given.seed, y0.device),
         working_dtype(y0.dtype),
@@ -140,6 +143,7 @@ def check(given: Arguments, save_memory: bool = False) -> Problem:
         method,
         control,
         time_like,
+        own,
     )
 
 

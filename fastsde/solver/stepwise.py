@@ -69,7 +69,7 @@ class Stepwise:
         on_host = grid.original.times.unbind() if grid.original else times
         seed = noise.seed()
         first, second = (
-            _normals(y, seed, stream, grid, self.channels)
+            normals_by_step(y, seed, stream, grid, self.channels)
             for stream in (BROWNIAN_STREAM, LEVY_AREA_STREAM)
         )
         # A product may edit its noise, and that must not reach the bm's own.
@@ -110,7 +110,7 @@ class Stepwise:
         return {name: functools.partial(call, f) for name, f in functions.items()}
 
 
-def _normals(
+def normals_by_step(
     y: Tensor, seed: Tensor, stream: int, grid: Grid, channels: int
 ) -> Callable[[int], Tensor]:
     """step -> the draws that a fused solve would make."""

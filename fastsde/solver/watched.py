@@ -15,6 +15,8 @@ from fastsde.capture.following import Track, shared
 from fastsde.capture.stage import Stage
 from fastsde.capture.watcher import Watcher
 from fastsde.errors import NotFusableError, NotWorthFusingError
+from fastsde.own_times.solving import stand_in
+from fastsde.own_times.stepping import stepwise
 from fastsde.precision import without_autocast
 from fastsde.schemes.calls import call_names, distinct_calls, times_of_calls
 from fastsde.single_thread import one_thread
@@ -33,6 +35,7 @@ _MAX_STRETCHES = 33
 _STEPS_PER_STRETCH = 6
 _FEWEST_STEPS_TO_FOLLOW = 8
 _TOO_FEW = "f or g hands t to Python, and with adaptive steps or so few, fusing would not pay"
+_OWN_TIMES = "f or g hands t to Python, and each row has its own"
 
 Solution = tuple[Tensor, list[Tensor]]
 
@@ -74,6 +77,8 @@ class Watched:
         is_short = problem.control or problem.grid.steps < _FEWEST_STEPS_TO_FOLLOW
         if self.watcher.obstacles:
             self._fall_back(self.watcher.obstacles[0])
+        elif problem.own and self._reads_time:
+            self._fall_back(NotFusableError(_OWN_TIMES, "Keep t a tensor."))
         elif pays and self._reads_time and is_short:
             self._fall_back(NotWorthFusingError(_TOO_FEW, "Keep t a tensor."))
 
@@ -99,16 +104,13 @@ class Watched:
         function = self.problem.equation.functions[name]
         return self.watcher.call(name, function, [t, _own(y), *noise], False)
 
-    def _stepwise(self, is_repeatable: bool = False, written: Any = ()) -> Stepwise:
-        return Stepwise(self.problem, self.channels, is_repeatable, written)
-
     def _fall_back(self, error: NotFusableError) -> None:
         self._refuse(error)
         watcher, traces = self.watcher, [stage.trace for stage in self.first.values()]
         branches = any("hands" in each.problem for trace in traces for each in trace.obstacles)
         written = None if watcher.has_hidden_state else [x for x, _ in watcher.written]
         is_repeatable = not (watcher.has_effects or branches or self._reads_time)
-        self._fallback = self._stepwise(is_repeatable, written)
+        self._fallback = stepwise(self.problem, self.channels, is_repeatable, written)
 
     @property
     def prefers_two_passes(self) -> bool:
@@ -146,7 +148,7 @@ class Watched:
                 start = stop
         except NotFusableError as error:
             self._fall_back(error)
-            if scout and scout.frontier > start:
+            if scout and scout.frontier > start and not self.problem.own:
                 parts = {step: part for step, part in parts.items() if step < scout.origin}
                 parts |= enumerate(scout.trajectories, scout.origin)
                 start, states = scout.frontier, scout.states
@@ -188,7 +190,8 @@ class Watched:
 
         self._count(offset + step.first_step, 1)
         functions = {n: functools.partial(call, n) for n in self.problem.equation.functions}
-        take = self._stepwise().take_steps
+        take = Stepwise(self.problem, self.channels).take_steps
+        step, noise = stand_in(self.problem, step) if self.problem.own else (step, noise)
         run: pieces.Piece = functools.partial(take, functions, step, noise)
         if self.problem.save_memory and self._grad_enabled and step.first_step >= WATCHED_STEPS:
             # So long a watch must not keep its graph. Only the first run of a step is watched.
@@ -222,11 +225,8 @@ class Watched:
     def _is_steady(self, grid: Grid, states: Sequence[Tensor], noise: Any) -> bool:
         stages = self._stages
         is_plain = not (self._reads_time or self._asks_for_gradient(stages, states[0]))
-        if (
-            is_plain
-            and self.watcher.is_settled
-            and not self._trust(stages, grid.steps).steps_to_watch
-        ):
+        steps = (self.problem.grid if self.problem.own else grid).steps
+        if is_plain and self.watcher.is_settled and not self._trust(stages, steps).steps_to_watch:
             self._steady = self._record(stages, grid, noise)
             self.watcher.keep_scripts(self.first.values())
         return self._steady is not None
@@ -249,6 +249,8 @@ class Watched:
         is_own = start > 0 or not watcher.is_settled or self._asks_for_gradient(stages, states[0])
         while not length:
             stages = shared(calls_at(0)) if is_own else stages
+            if problem.own and any(stage.signature.reads_time for stage in stages):
+                raise NotFusableError(_OWN_TIMES, "Keep t a tensor.")
             rest = grid.times[start:]
             pairs = zip(stages, times, strict=True)
             tracks = [Track(stage, watcher, rest, at, is_own) for stage, at in pairs]

@@ -1,0 +1,1 @@
+"""Solves in which each row has its own times: they share only the count of their steps."""

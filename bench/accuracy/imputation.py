@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import mean_squared_error
 
 from bench.accuracy import series
 from bench.paper import runner
@@ -20,7 +21,7 @@ def evaluate(y: pd.Series, gaps: str, seed: int) -> runner.Cell:
     shown = y.mask(lots.repeat(length)[: len(y)] < share * len(lots))
     ours = NeuralSDEImputer(random_state=seed).fit_transform(shown)
     line = shown.interpolate(limit_direction="both")
-    return {"ours": float(np.square(ours - y).sum()), "line": float(np.square(line - y).sum())}
+    return {"ours": mean_squared_error(y, ours), "line": mean_squared_error(y, line)}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,11 +1,12 @@
-"""Public series that come with sktime and statsmodels, with the length of their season."""
+"""Public series, with the length of their season."""
 
 import functools
+from pathlib import Path
 
 import pandas as pd
 from sktime import datasets
 
-# The horizon is one season, or eight steps where there is none.
+# These come with sktime and statsmodels.
 SEASONS = {
     "Airline passengers": 12,
     "CO2 at Mauna Loa": 12,
@@ -17,10 +18,28 @@ SEASONS = {
     "Lynx": 10,
     "Nile": 1,
 }
+# From Hyndman's Time Series Data Library, under their names in github.com/jbrownlee/Datasets.
+FILES = {
+    "Champagne sales": ("monthly_champagne_sales.csv", 12),
+    "Car sales": ("monthly-car-sales.csv", 12),
+    "Writing paper sales": ("monthly-writing-paper-sales.csv", 12),
+    "Robberies": ("monthly-robberies.csv", 12),
+    "Nottingham temperatures": ("monthly-mean-temp.csv", 12),
+    "Daily births": ("daily-total-female-births.csv", 7),
+    "Melbourne weekly minima": ("daily-min-temperatures.csv", 52),
+}
+
+
+def season(name: str) -> int:
+    return SEASONS[name] if name in SEASONS else FILES[name][1]
 
 
 @functools.cache
-def load(name: str) -> pd.Series:
+def load(name: str, folder: Path = Path()) -> pd.Series:
+    """The values alone, so that a forecaster gets no hint of the season from dates."""
+    if name in FILES:
+        y = pd.read_csv(folder / FILES[name][0]).iloc[:, 1].astype(float)
+        return y.groupby(y.index // 7).mean()[: len(y) // 7] if "weekly" in name else y
     from statsmodels import datasets as more
 
     loaders = {

@@ -208,3 +208,23 @@ def test_gaps_are_filled_by_the_model_that_suits_them(kind, share):
     lines = pd.DataFrame(gappy[40:]).interpolate(axis=1, limit_direction="both").to_numpy()
     assert np.abs(filled - whole[40:]).mean() < share * np.abs(lines - whole[40:]).mean()
     np.testing.assert_allclose(np.where(np.isnan(gappy[40:]), np.nan, filled), gappy[40:])
+
+
+def test_intervals_cover_large_and_small_answers_alike():
+    rng = np.random.default_rng(0)
+    sizes = rng.uniform(1, 20, 2400)
+    cube, y = sizes[:, None] + rng.normal(0, 0.01, (2400, 3)), sizes * rng.normal(1, 0.1, 2400)
+    lower, upper = (
+        NeuralSDERegressor(random_state=0).fit(cube[:900], y[:900]).predict_interval(cube).T
+    )
+    inside = pd.Series((lower < y) & (y < upper))[900:]
+    assert inside.groupby(pd.qcut(sizes[900:], 3), observed=True).mean().between(0.85, 0.95).all()
+
+
+def test_one_long_series_leaves_the_others_their_detail():
+    frames = [pd.DataFrame({"a": (-1.0) ** (np.arange(20) // (1 + n % 2))}) for n in range(8)]
+    frames[-1] = frames[-1].set_axis(30 * frames[-1].index)
+    times, _ = (
+        NeuralSDEClassifier(random_state=0).fit(frames, np.arange(8) % 2).sample_paths(frames, 1)
+    )
+    assert times[1] == 1

@@ -9,6 +9,9 @@ from sktime.utils.estimator_checks import check_estimator
 
 from fastsde.estimators import NeuralSDEForecaster, load, save
 from fastsde.estimators.common.calibration import Calibration, earned_share
+from fastsde.estimators.common.readings import Readings
+from fastsde.estimators.forecasting import paths, structural
+from fastsde.estimators.forecasting.structural import Structural
 
 TINY = {"random_state": 0, "hidden_channels": 4, "window_length": 4, "max_epochs": 1, "n_paths": 2}
 SAVED = Path(__file__).parents[1] / "saved" / "forecaster-1.npz"
@@ -43,7 +46,10 @@ def fitted():
     return tiny().fit(stores(), fh=[1, 3])
 
 
-def test_sktimes_checks():
+def test_sktimes_checks(monkeypatch):
+    # They fit hundreds of times, so with fewer models and cuts.
+    monkeypatch.setattr(structural, "_DRAWS", structural._DRAWS[:2])
+    monkeypatch.setattr(paths, "_BACKTEST_CUTS", np.array([0.8, 1]))
     check_estimator(
         NeuralSDEForecaster.create_test_instance(), raise_exceptions=True, verbose=False
     )
@@ -77,9 +83,9 @@ def test_calibration_finds_each_steps_and_channels_errors():
     errors[::7, 0] = np.nan
     alpha = np.array([0.05, 0.5, 0.75])
     known, cells = [(step[:, None], 2), (np.arange(2), 2)], [(np.c_[:2], 2), (np.arange(2), 2)]
-    quantiles = Calibration.fit(errors, known, 20_000, True).quantiles(alpha, cells)
+    quantiles = Calibration.fit(errors, known, 20_000, 20_000).quantiles(alpha, cells)
     np.testing.assert_allclose(quantiles, scales[..., None] * stats.norm.ppf(alpha), rtol=0.05)
-    few = Calibration.fit(errors[:5], [], 9, True)
+    few = Calibration.fit(errors[:5], [], 9, 9)
     assert few.quantiles(np.array([0.999]), []) > np.nanmax(np.abs(errors[:5]))
 
 
@@ -164,26 +170,71 @@ def test_a_value_from_long_ago_is_remembered():
 
 def test_units_do_not_matter_and_the_seed_does(fitted):
     state = torch.get_rng_state()
-    rescaled = tiny().fit(1000 * stores() + 7, fh=[1, 3]).predict()
-    pd.testing.assert_frame_equal((rescaled - 7) / 1000, fitted.predict(), atol=1e-3)
-    assert not tiny(random_state=1).fit(stores(), fh=[1, 3]).predict().equals(fitted.predict())
+    rescaled = tiny().fit(1000 * stores(), fh=[1, 3]).predict()
+    pd.testing.assert_frame_equal(rescaled / 1000, fitted.predict(), atol=1e-3)
+    assert tiny(random_state=1).fit(stores(), fh=[1, 3]).history_ != fitted.history_
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_held_out_rows_reach_the_weights_only_through_the_scales(capsys):
-    y = ramp(pd.RangeIndex(40)) % 7
-    # The same values in another order, so that the scales agree.
-    other = pd.Series(np.r_[y[:34], y[:33:-1]])
-    first, second = (tiny(verbose=True).fit(data, fh=[1, 2]).history_ for data in (y, other))
-    assert first["train_loss"] == pytest.approx(second["train_loss"])
+@pytest.mark.parametrize("is_driven", [False, True])
+def test_held_out_rows_reach_neither_the_scales_nor_the_training(is_driven, capsys):
+    y, X = ramp(pd.RangeIndex(40)) % 7, ramp(pd.RangeIndex(40)) ** 2 % 11
+    first, second = (
+        tiny(verbose=True).fit(y + shift, X + shift if is_driven else None, fh=[1, 2]).history_
+        for shift in (0, 20 * (y.index >= 34))
+    )
+    assert first["train_loss"] == second["train_loss"]
     assert first["validation_loss"] != pytest.approx(second["validation_loss"])
     assert "validation_loss" in capsys.readouterr().err
 
 
-def test_intervals_without_held_out_data_say_so():
+def test_a_constant_series_has_no_doubt():
     forecaster = tiny(validation_fraction=0).fit(pd.Series([3.0] * 9), fh=1)
-    with pytest.warns(UserWarning, match="too narrow"):
-        np.testing.assert_allclose(forecaster.predict_interval(), 3)
+    np.testing.assert_allclose(forecaster.predict_interval(), 3)
+    assert list(forecaster.history_) == ["train_loss"]
+
+
+@pytest.mark.parametrize("held_out", [0.15, 0])
+def test_intervals_cover_walks_of_every_size_and_length(held_out):
+    rng = np.random.default_rng(0)
+    sizes, lengths = 100.0 ** (np.arange(900) % 3), np.repeat([10, 30, 70], 300)
+    walks = [size * rng.normal(size=n + 2).cumsum() for size, n in zip(sizes, lengths, strict=True)]
+    y = pd.concat([pd.DataFrame(walk[:-2]) for walk in walks], keys=range(900))
+    forecaster = tiny(batch_size=1024, validation_fraction=held_out).fit(y, fh=[1, 2])
+    lower, upper = forecaster.predict_interval().to_numpy().T
+    truth = np.concatenate([walk[-2:] for walk in walks])
+    inside = pd.Series((lower < truth) & (truth < upper))
+    for trait in (sizes, lengths):
+        assert inside.groupby(trait.repeat(2)).mean().between(0.85, 0.95).all()
+
+
+@pytest.mark.parametrize(("season", "missing"), [(52, 0), (45, 0.2)])
+def test_a_season_longer_than_the_window_is_found(season, missing, tmp_path):
+    rng = np.random.default_rng(0)
+    clean = np.resize(rng.normal(size=season), 4 * season)
+    y = pd.Series(clean + rng.normal(0, 0.1, len(clean))).mask(rng.random(len(clean)) < missing)
+    tiny(batch_size=256).fit(y[:-20], fh=range(1, 11)).save(tmp_path / "model.npz")
+    forecaster = load(tmp_path / "model.npz").update(y[-20:-10], update_params=False)
+    assert forecaster.seasons_ == [season]
+    assert np.abs(forecaster.predict() - clean[-10:]).median() < 0.12
+
+
+def test_a_season_that_grows_with_the_level_goes_on_growing():
+    t = np.arange(72)
+    clean = np.exp(0.03 * t + 0.4 * (t % 12 == 11))
+    y = pd.Series(clean * np.random.default_rng(0).normal(1, 0.01, 72))
+    np.testing.assert_allclose(tiny().fit(y[:60], fh=range(1, 13)).predict(), clean[60:], rtol=0.06)
+
+
+def test_the_structural_forecast_is_the_gaussian_processes_and_sees_no_later_row():
+    time, y = np.array([0, 1, 2.5, 3, 5, 6, 8]), np.array([-1, 2, 0, 3, 1, 4, 90.0])
+    # A random walk of variance 1 under noise of variance 1, whose first level is unknown.
+    variances = torch.tensor([[0.0, 0, -30, -30, -30, -30]], dtype=torch.float64)
+    model = Structural([], variances, np.zeros(1), np.ones(1))
+    readings = Readings(np.zeros(7, int), time, y[:, None])
+    found = model.forecast(readings, np.array([4, 6]), np.array([1.5, 1]))[0, 0, 0]
+    known = 1e7 + np.minimum.outer(time[:5], time[:5]) + np.eye(5)
+    assert found == pytest.approx((1e7 + time[:5]) @ np.linalg.solve(known, y[:5]), abs=1e-5)
 
 
 def test_a_file_of_the_first_version_still_predicts():
@@ -237,8 +288,7 @@ def test_a_forecast_does_not_depend_on_the_other_series():
     y = logistic(6, 0)
     forecaster = tiny(validation_fraction=0, n_paths=3).fit(y, fh=[1, 2])
     alone = forecaster.with_history(y.loc[[4]])
-    with pytest.warns(UserWarning, match="too narrow"):
-        found, expected = alone.predict_quantiles(), forecaster.predict_quantiles().loc[[4]]
+    found, expected = alone.predict_quantiles(), forecaster.predict_quantiles().loc[[4]]
     pd.testing.assert_frame_equal(found, expected, atol=1e-5)
 
 

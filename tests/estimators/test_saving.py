@@ -15,6 +15,7 @@ from sktime.exceptions import NotFittedError
 
 from fastsde import files
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor, load, save
+from fastsde.estimators.saving import migrations
 from fastsde.files import replacing
 
 SAVED = Path(__file__).parents[1] / "saved"
@@ -76,10 +77,31 @@ def sample_answers(estimator):
 
 
 @pytest.mark.filterwarnings("ignore:No data was held out")
+@pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("name", ["classifier", "regressor", "forecaster", "imputer"])
-def test_files_of_the_second_version_answer_as_they_did(name):
-    estimator = load(SAVED / f"{name}-2.npz")
-    np.testing.assert_allclose(sample_answers(estimator), estimator.metadata_["answers"], atol=2e-3)
+def test_files_of_later_versions_answer_as_they_did(name, version, path):
+    save(estimator := load(SAVED / f"{name}-{version}.npz"), path)
+    for each in (estimator, load(path)):
+        np.testing.assert_allclose(sample_answers(each), estimator.metadata_["answers"], atol=2e-3)
+
+
+def test_a_forecaster_of_the_first_version_keeps_its_noise_until_it_is_fitted_again(path):
+    save(old := load(SAVED / "forecaster-1.npz"), path)
+    pd.testing.assert_frame_equal(load(path).predict_quantiles(), old.predict_quantiles())
+    y = sample_inputs()[1]
+    old.set_params(max_epochs=1)
+    assert old.fit(y, fh=1).history_ == old.clone().fit(y, fh=1).history_
+    assert not migrations.has_own_noise(old)
+
+
+def test_an_old_file_whose_options_chose_the_papers_architecture_can_be_fitted_again(path):
+    with np.load(SAVED / "regressor-2.npz") as file:
+        header = file["header"].tobytes().replace(b'["model", "lnsde"]', b'["model", null]')
+        with path.open("wb") as output:
+            np.savez(output, **{**file, "header": np.frombuffer(header, np.uint8)})
+    regressor = load(path)
+    assert regressor.model is None
+    assert regressor.set_params(max_epochs=1).fit(X, [0, 1]).architecture_ == "paper"
 
 
 def test_a_regressor_of_the_first_version_has_no_intervals():
@@ -211,8 +233,8 @@ def test_an_error_of_the_disk_names_the_path_that_was_given(path, monkeypatch):
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    rewrite(path, header={"version": 3, "contents": {"new": "layout"}})
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+    rewrite(path, header={"version": 4, "contents": {"new": "layout"}})
+    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
         load(path)
 
 

@@ -1,4 +1,4 @@
-"""Wild cells, other units and empty series."""
+"""Codes, wild cells, other units and empty series."""
 
 import numpy as np
 import pandas as pd
@@ -7,7 +7,7 @@ import pytest
 from fastsde.estimators import NeuralSDEForecaster, NeuralSDEImputer, NeuralSDERegressor, load
 from fastsde.estimators.common.encoding import Encoder
 from fastsde.estimators.common.panel import Panel
-from fastsde.estimators.common.screening import fences, is_outside
+from fastsde.estimators.common.screening import Bounds, fences, is_outside, tamed
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -84,3 +84,58 @@ def test_a_series_with_no_reading_is_named(regressor):
     empty.loc["cy"] = np.nan
     with pytest.warns(UserWarning, match="Series 'cy' has no reading"):
         regressor.predict(empty)
+
+
+def test_a_code_is_a_gap_even_among_large_readings():
+    large = X.assign(heat=300 + 100 * X.sway)
+    coded, gappy = large.copy(), large.copy()
+    coded.iloc[::9, 0], gappy.iloc[::9, 0] = -999, np.nan
+    regressor = NeuralSDERegressor("lnsde", **TINY)
+    with pytest.warns(UserWarning, match="-999 in channel 'heat'.* read as missing"):
+        found = regressor.fit(coded, [0, 1, 2, 3]).predict(coded)
+    np.testing.assert_array_equal(found, regressor.fit(gappy, [0, 1, 2, 3]).predict(gappy))
+    depths = np.arange(-1200.0, 0)[:, None]
+    np.testing.assert_array_equal(tamed(depths), depths)
+
+
+def test_a_large_series_that_crosses_the_fence_keeps_its_readings():
+    rng = np.random.default_rng(0)
+    bounds = Bounds.fit(Panel.read(rng.normal(size=(5, 100))))
+    large = Panel.read(bounds.fences[1] + rng.normal(-1, 5, (1, 100)))
+    np.testing.assert_array_equal(bounds.blanked(large, None).values, large.values)
+
+
+def timed(convert):
+    return X.set_axis(INDEX.set_levels(convert(INDEX.levels[1]), level=1))
+
+
+@pytest.fixture(params=["regressor", "forecaster", "imputer"])
+def answers(request):
+    """Fits to one panel, and gives a function that answers for another."""
+    windowed = TINY | {"window_length": 4}
+
+    def fit(panel):
+        if request.param == "regressor":
+            return NeuralSDERegressor("lnsde", **TINY).fit(panel, [0, 1, 2, 3]).predict
+        if request.param == "imputer":
+            return NeuralSDEImputer(**windowed).fit(panel).transform
+        forecaster = NeuralSDEForecaster(**windowed).fit(panel, fh=1)
+        return lambda new: forecaster.with_history(new).predict()
+
+    return fit
+
+
+def test_bare_times_in_another_unit_are_refused(answers):
+    answer = answers(timed(lambda t: 60.0 * t))
+    for gap, cause in ((1.0, "60 times closer"), (60 / 7, "7 times"), (720.0, "12 times further")):
+        with pytest.raises(ValueError, match=f"{cause} .* another unit"):
+            answer(timed(lambda t, gap=gap: gap * t))
+    for sampled in (slice(None, None, 3), slice(5)):
+        assert np.isfinite(np.asarray(answer(timed(lambda t: 60.0 * t)[sampled]))).all()
+
+
+def test_times_with_a_unit_are_converted(answers):
+    minutes = timed(lambda t: pd.to_timedelta(60 * t, "min").as_unit("ns"))
+    hours = timed(lambda t: pd.to_timedelta(t, "h").as_unit("s"))
+    answer = answers(minutes)
+    np.testing.assert_array_equal(answer(hours), answer(minutes))

@@ -225,10 +225,10 @@ def test_a_channel_that_never_varied_in_training_moves_no_prediction(value, tmp_
     assert np.ptp(usual[:, 0]) > 0
 
 
-def test_one_mistyped_time_gives_a_warning():
+def test_one_mistyped_time_is_refused():
     series, times = (X.index.get_level_values(level).to_numpy().copy() for level in (0, 1))
     times[-1] += 10_000
-    with pytest.warns(UserWarning, match="times as long as the median one"):
+    with pytest.raises(ValueError, match=r"Series 49 lasts .* times as long as the median one"):
         NeuralSDEClassifier(**TINY, patience=None).fit(X.set_index([series, times]), Y)
 
 
@@ -265,8 +265,17 @@ def test_the_networks_intervals_come_from_held_out_errors():
     assert np.sum((lower < NEW_SLOPES) & (upper > NEW_SLOPES)) in (15, 16)
     with pytest.raises(ValueError, match="coverage must be"):
         regressor.predict_interval(NEW_X, 90)
-    with pytest.warns(UserWarning, match="too narrow"):
-        regressor.set_params(patience=None).fit(X, SLOPES).predict_interval(NEW_X)
+
+
+def test_intervals_cover_new_series_when_nothing_was_held_out():
+    # Noise that the network learns by heart, so that its training errors are far too small.
+    rng = np.random.default_rng(0)
+    cube, y = rng.normal(size=(540, 8, 2)), rng.normal(size=540)
+    options = {"patience": None, "max_epochs": 20, "batch_size": 64, "n_paths": 2, "dropout": 0}
+    regressor = NeuralSDERegressor("lnsde", 0, **options).fit(cube[:40], y[:40])
+    assert regressor.score(cube[:40], y[:40]) > 0.5
+    lower, upper = regressor.predict_interval(cube[40:]).T
+    assert np.mean((lower < y[40:]) & (y[40:] < upper)) > 0.8
 
 
 @pytest.mark.parametrize(("share", "kept"), [(0.15, [51, 17, 1]), (0.99, [1, 1, 1])])

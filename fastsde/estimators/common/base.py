@@ -20,9 +20,12 @@ class SDEEstimator(BaseEstimator):
         "property:randomness": "derandomized",
     }
 
+    # What is saved, from attributes of these names after an underscore, and each record's class.
+    _saved: ClassVar[dict[str, Any]]
+
     def __init__(self, arguments: dict[str, Any]) -> None:
         """`arguments` are a constructor's locals(). sktime wants each option as an attribute."""
-        vars(self).update({k: v for k, v in arguments.items() if k not in ("self", "__class__")})
+        self.__dict__.update({k: v for k, v in arguments.items() if k not in ("self", "__class__")})
         super().__init__()
 
     def save(self, path: Any = None, serialization_format: str = "pickle") -> Any:
@@ -30,3 +33,11 @@ class SDEEstimator(BaseEstimator):
         if isinstance(path, str | Path) and Path(path).suffix.casefold() == ".npz":
             return archive.save(self, path)
         return super().save(path, serialization_format)
+
+    def _export(self) -> dict[str, Any]:
+        return {"history": self.history_} | {key: getattr(self, f"_{key}") for key in self._saved}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.history_ = state["history"]
+        for key, kind in self._saved.items():
+            setattr(self, f"_{key}", kind(**state[key]) if kind and state[key] else state[key])

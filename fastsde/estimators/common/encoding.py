@@ -1,7 +1,6 @@
 """From a panel to a control path on an even grid, with scales taken from the training data."""
 
 import dataclasses
-import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -11,15 +10,15 @@ from torch import Tensor
 
 import fastsde
 from fastsde.estimators.common.panel import Panel
-from fastsde.estimators.common.screening import fences, is_outside
+from fastsde.estimators.common.screening import tamed
 
 INTERPOLATIONS = ("hermite", "natural", "linear", "causal")
 # How many times longer than the longest training series a series may be.
 MAX_STRETCH = 100
 # In standard deviations. Keeps a wild reading finite in float32.
 _MAX_VALUE = 1e6
-# How many times longer than the median series the longest may be without a warning.
-_USUAL_STRETCH = 10
+# A series this many times as long as the median one must leave that so many grid points.
+_USUAL_STRETCH, _FEWEST_POINTS = 10, 8
 # The most grid points for each row, where the grid is to hold every time exactly.
 _SPARSEST = 8
 
@@ -58,8 +57,7 @@ class Encoder:
         intensity: bool = False,
     ) -> "Encoder":
         """The longest series will take at most `max_steps` steps, from time 0 to `horizon`."""
-        is_wild = is_outside(panel.values, fences(panel.values))
-        mean, scale = moments(np.where(is_wild, np.nan, panel.values))
+        mean, scale = moments(tamed(panel.values))
         spacing, points = _even_grid(panel.elapsed, max_steps)
         return Encoder(
             panel.channels,
@@ -75,7 +73,9 @@ class Encoder:
 
     def at_full_resolution(self, panel: Panel, most_points: int) -> "Encoder":
         """With a grid that holds every time, or else has two points for each row of a series."""
-        rows = int(np.bincount(panel.series).max())
+        rows, (usual_rows, stretch) = int(np.bincount(panel.series).max()), _usual_series(panel)
+        # One long series must not cost the others their detail.
+        rows = max(rows, int(usual_rows * stretch)) if stretch > _USUAL_STRETCH else rows
         finest = min(_SPARSEST * rows, most_points)
         spacing, points = _even_grid(panel.elapsed, finest)
         if points == finest:
@@ -92,18 +92,15 @@ class Encoder:
         mean, scale = np.where(is_empty, np.nan, self.mean), np.where(varies, self.scale, np.inf)
         return dataclasses.replace(self, mean=mean, scale=scale)
 
-    def warn_if_squeezed(self, panel: Panel) -> None:
+    def refuse_squeezed(self, panel: Panel) -> None:
         """One long series, or one mistyped time, can leave the others a few grid points each."""
-        lasts = panel.lasts
-        spans, rows = panel.elapsed[lasts], np.median(np.diff(lasts, prepend=-1))
-        usual = np.median(spans)
-        points = round(usual / self.spacing) + 1
-        if spans.max() > _USUAL_STRETCH * usual > 0 and 2 * points < rows:
-            warnings.warn(
-                f"One series lasts {spans.max() / usual:,.0f} times as long as the median one, "
-                f"whose {rows:g} rows are therefore averaged onto {points} of the {self.points} "
-                "grid points. Check that series' times, or cut it short.",
-                stacklevel=2,
+        rows, stretch = _usual_series(panel)
+        points = round(self.points / stretch) + 1
+        if stretch > _USUAL_STRETCH and points < min(rows / 2, _FEWEST_POINTS):
+            raise ValueError(
+                f"Series {panel.series_name(panel.elapsed.argmax())!r} lasts {stretch:,.0f} times "
+                f"as long as the median one, whose {rows:g} rows would be averaged onto {points} "
+                f"of the {self.points} grid points. Check that series' times, or cut it short."
             )
 
     @property
@@ -204,6 +201,13 @@ def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     observed = np.ma.masked_invalid(values)
     mean, scale = observed.mean(0).filled(0), observed.std(0).filled(0)
     return mean, np.where(scale > 1e-12 * np.abs(mean), scale, 1.0)
+
+
+def _usual_series(panel: Panel) -> tuple[float, float]:
+    """The median series' rows, and how many times as long the longest lasts."""
+    spans = panel.elapsed[panel.lasts]
+    usual = np.median(spans)
+    return float(np.median(np.bincount(panel.series))), float(spans.max() / usual) if usual else 1
 
 
 def _even_grid(elapsed: np.ndarray, max_points: int) -> tuple[float, int]:

@@ -68,6 +68,12 @@ class Panel:
             labels=self.labels[rows],
         )
 
+    def without(self, is_held: np.ndarray) -> "Panel":
+        """With NaN in the held rows, but for channels that vary nowhere else."""
+        kept = np.where(is_held[:, None], np.nan, self.values)
+        varies = np.fmax.reduce(kept) > np.fmin.reduce(kept)
+        return dataclasses.replace(self, values=np.where(varies, kept, self.values))
+
     def is_static(self) -> np.ndarray:
         """For each channel, whether it differs between series but never within one."""
         firsts = np.flatnonzero(np.diff(self.series, prepend=-1))
@@ -77,7 +83,7 @@ class Panel:
     def channel_name(self, channel: int | np.integer) -> Hashable:
         return self.channels[channel] if self.channels else int(channel)
 
-    def series_name(self, row: int) -> Hashable:
+    def series_name(self, row: int | np.integer) -> Hashable:
         """The name of the series that this row belongs to. A lone series is 0."""
         keys = self.labels[[row]].droplevel(-1).tolist() if self.labels.nlevels > 1 else [0]
         return keys[0]

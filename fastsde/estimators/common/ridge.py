@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,10 @@ class Ridge(NamedTuple):
     root: Tensor
 
     @staticmethod
-    def of(gram: Tensor, penalty: float) -> "Ridge":
-        shifted = gram.clone()
-        shifted.diagonal().add_(penalty)
+    def of(gram: Tensor, penalty: float | np.ndarray) -> "Ridge":
+        """Several penalties give as many solutions, along a first axis."""
+        shifted = gram.expand(*np.shape(penalty), *gram.shape).clone()
+        shifted.diagonal(0, -2, -1).add_(torch.as_tensor(np.asarray(penalty)[..., None]))
         return Ridge(torch.linalg.cholesky(shifted))
 
     def solve(self, b: Tensor) -> Tensor:

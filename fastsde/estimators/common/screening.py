@@ -1,4 +1,4 @@
-"""Notices data that would mislead without a word: wild cells, other units and empty series."""
+"""Notices data that would mislead: codes, wild cells, units and empty series."""
 
 import dataclasses
 import warnings
@@ -14,6 +14,10 @@ _TRIMMED, _LEAST_READINGS = 0.01, 10
 # In widths of the bulk: how far outside it a cell is wild. A code such as -999999 may fill more
 # cells than are trimmed, so the bulk of the distinct values counts too, with a wider berth.
 _WILD, _WILD_CODE = 10, 1000
+# What data sets write for a missing value.
+_CODES = (-99, -99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -99999, -999999, -9999999)
+# Times this many times denser or sparser than in training are in another unit.
+_OTHER_UNIT = 5
 _MOST_NAMED = 3
 
 
@@ -25,18 +29,36 @@ class Bounds(NamedTuple):
     fences: np.ndarray
     # (channels,): the least that one series varied, of those that did.
     least_range: np.ndarray
+    # (4, 2): the least, a low, a high and the greatest of the series' gaps, and of their spans.
+    tempo: np.ndarray
 
     @staticmethod
     def fit(panel: Panel) -> "Bounds":
-        limits = fences(panel.values)
-        tame = np.where(is_outside(panel.values, limits), np.nan, panel.values)
+        tame = tamed(panel.values)
         bulk = np.transpose([_bulk(np.sort(column[~np.isnan(column)])) for column in tame.T])
         series = pd.DataFrame(tame).groupby(panel.series)
         ranges = series.max() - series.min()
-        return Bounds(bulk, limits, ranges.where(ranges > 0).min().to_numpy())
+        tempo = _tempo(panel).quantile([0, 0.1, 0.9, 1]).to_numpy()
+        return Bounds(bulk, fences(panel.values), ranges.where(ranges > 0).min().to_numpy(), tempo)
+
+    def check_time_unit(self, panel: Panel, spans_matter: bool) -> None:
+        """Another unit moves gaps and spans alike, where other sampling moves only the gaps."""
+        tempo = _tempo(panel)
+        # A few series may be like training's extremes, but the median of many is not.
+        low, high = self.tempo[[1, 2] if len(tempo) >= _LEAST_READINGS else [0, 3]]
+        found, berth = tempo.median().to_numpy(), np.array([_OTHER_UNIT, 2])
+        sides = np.array([found * berth < low, found > high * berth])[:, : 1 + spans_matter]
+        if sides.all(1).any():
+            ratio, side = max((low[0] / found[0], "closer"), (found[0] / high[0], "further apart"))
+            raise ValueError(
+                f"The rows are {ratio:.3g} times {side} than in training, so their times seem to "
+                "be in another unit. Give them in the unit of training, or train on dates or "
+                "durations, which are converted."
+            )
 
     def clipped(self, panel: Panel) -> Panel:
         """Wild cells are moved to the fence, where a real spike still stands out."""
+        panel = self._without_codes(panel, is_quiet=False)
         is_wild = is_outside(panel.values, self.fences)
         is_wild[:, self._warn_of_units(panel, margin=0.5)] = False
         _warn_of_wild(panel, is_wild, "Such a value is clipped")
@@ -44,18 +66,27 @@ class Bounds(NamedTuple):
         return dataclasses.replace(panel, values=np.where(np.isnan(panel.values), np.nan, values))
 
     def blanked(self, panel: Panel, margin: float | None) -> Panel:
-        """Wild cells become gaps, but in a series that lies out there as a whole.
+        """Wild cells become gaps, unless they are usual for their own series.
 
         `margin` is how many widths of the bulk a channel may drift. With None, nothing is said.
         """
+        panel = self._without_codes(panel, is_quiet=margin is None)
         is_wild = is_outside(panel.values, self.fences)
         if is_wild.any():
-            medians = pd.DataFrame(panel.values).groupby(panel.series).median().to_numpy()
-            is_wild &= ~is_outside(medians, self.fences)[panel.series]
+            values = pd.DataFrame(panel.values)
+            strays = (values - values.groupby(panel.series).transform("median")).abs()
+            is_wild &= (
+                strays > _WILD * strays.groupby(panel.series).transform("median")
+            ).to_numpy()
         if margin is not None:
             self._warn_of_units(panel, margin)
             _warn_of_wild(panel, is_wild, "Such a value is read as missing")
         return dataclasses.replace(panel, values=np.where(is_wild, np.nan, panel.values))
+
+    def _without_codes(self, panel: Panel, is_quiet: bool) -> Panel:
+        is_code = _is_code(panel.values, self.bulk[0])
+        _warn_of_wild(panel, is_code & (not is_quiet), "Such a code is read as missing")
+        return dataclasses.replace(panel, values=np.where(is_code, np.nan, panel.values))
 
     def _warn_of_units(self, panel: Panel, margin: float) -> np.ndarray:
         """Gives the channels that lie mostly `margin` widths outside the bulk, or hardly vary."""
@@ -77,10 +108,29 @@ class Bounds(NamedTuple):
         return suspects
 
 
+def tamed(values: np.ndarray) -> np.ndarray:
+    """With NaN for codes and wild cells."""
+    return np.where(_is_code(values) | is_outside(values, fences(values)), np.nan, values)
+
+
+def _is_code(values: np.ndarray, usual_least: np.ndarray | float = np.inf) -> np.ndarray:
+    """A value such as -999 is one if no reading of its channel goes half as low."""
+    is_listed = np.isin(values.astype(np.float32), np.array(_CODES, np.float32))
+    least = np.fmin.reduce(np.where(is_listed, np.inf, values))
+    return is_listed & (values < 2 * np.fmin(least, usual_least))
+
+
+def _tempo(panel: Panel) -> pd.DataFrame:
+    """The median gap and the span of each series that has three times or more."""
+    gaps = np.diff(panel.elapsed, prepend=0)
+    tempo = pd.Series(gaps[gaps > 0]).groupby(panel.series[gaps > 0]).agg(["median", "sum", "size"])
+    return tempo[tempo.pop("size") > 1]
+
+
 def fences(values: np.ndarray) -> np.ndarray:
     """(2, channels): the values beyond which a cell is wild, or NaN."""
     limits = np.empty((2, values.shape[1]))
-    for channel, column in enumerate(values.T):
+    for channel, column in enumerate(np.where(_is_code(values), np.nan, values).T):
         cells = np.sort(column[~np.isnan(column)])
         candidates = [
             np.array([low - berth * (high - low), high + berth * (high - low)])

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
@@ -120,13 +119,3 @@ def _mean_loss(loss: Loss, data: Sequence[Tensor], settings: Settings, seed: int
             batch[0]
         )
     return total / len(data[0])
-
-
-def hold_out(strata: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """Sorted positions of about `share` of each stratum. Every stratum keeps a member."""
-    order = np.random.default_rng(seed).permutation(len(strata))
-    order = order[np.argsort(strata[order], kind="stable")]
-    is_spare = np.r_[False, strata[order][1:] == strata[order][:-1]]
-    spare = order[is_spare]
-    count = min(round(share * len(strata)), len(spare))
-    return np.sort(spare[((np.arange(count) + 0.5) * len(spare) / max(count, 1)).astype(int)])

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,8 @@ MAX_WINDOW = 10_000
 # Bounds the memory of a prediction.
 _NUMBERS_AT_ONCE = 2**23
 _MANY_SERIES = 20
+# In widths of the training data's range: how far a trend may carry a series without a warning.
+_DRIFT = 3
 # The most windows in an epoch. More data means other windows each time.
 _TRAINING_WINDOWS, _VALIDATION_WINDOWS = 2048, 512
 # Keeps an outlier from disturbing the other channels.
@@ -35,11 +37,9 @@ WindowLoss = Callable[[np.ndarray, torch.Generator], Tensor]
 
 
 class WindowedSDE(SDEEstimator):
-    # What holds for a model that was saved or pickled without them.
-    _bounds: Bounds | None = None
-    _shares_noise = False
-    # How much of the network's correction is used.
-    _share = 1.0
+    # The share is how much of the network's correction is used.
+    _saved: ClassVar[dict[str, Any]] = {"encoder": Encoder, "bounds": Bounds}
+    _saved |= dict.fromkeys(("seed", "range", "share"))
 
     def __init__(
         self,
@@ -68,25 +68,27 @@ class WindowedSDE(SDEEstimator):
     def _check_options(self) -> None:
         options.check(self.get_params(deep=False), window_length=options.integer(2, MAX_WINDOW))
 
-    def _learn_scales(self, panel: Panel) -> None:
+    def _start(self, panel: Panel) -> None:
         self._check_options()
         if np.isnan(panel.values).all():
             raise ValueError("The data holds nothing but NaN, so there is nothing to learn from.")
-        self._seed = as_seed(self.random_state)
-        self._encoder = dataclasses.replace(
-            Encoder.fit(panel, max_steps=2), spacing=typical_gap(panel.series, panel.elapsed)
-        )
-        self._bounds, self._shares_noise, self._share = Bounds.fit(panel), True, 1.0
-        tame = self._bounds.blanked(panel, margin=np.inf)
-        scaled = np.nan_to_num(self._encoder.scaled(tame))
-        self._range = np.stack([scaled.min(0), scaled.max(0)])
+        self.__dict__.pop("_prediction_noise", None)
+        self._seed, self._bounds = as_seed(self.random_state), Bounds.fit(panel)
 
-    def _screen(self, panel: Panel, margin: float) -> None:
-        """Warns of what is odd in new data, whose channels may drift by `margin` of their range."""
+    def _learn_scales(self, panel: Panel, is_held: np.ndarray) -> None:
+        kept = self._bounds.blanked(panel, margin=np.inf).without(is_held)
+        self._encoder = dataclasses.replace(
+            Encoder.fit(kept, max_steps=2), spacing=typical_gap(panel.series, panel.elapsed)
+        )
+        self._range = span(self._encoder.scaled(kept))
+
+    def _screen(self, panel: Panel, has_bare_times: bool) -> None:
+        """Refuses, or warns of, what is odd in new data."""
         panel = self._encoder.ordered(panel)
         warn_of_empty_series(panel, "its values are only a guess")
-        if self._bounds:
-            self._bounds.blanked(panel, margin)
+        if has_bare_times:
+            self._bounds.check_time_unit(panel, spans_matter=False)
+        self._bounds.blanked(panel, _DRIFT)
 
     def _familiar(self, levels: np.ndarray) -> np.ndarray:
         """Levels as the network is shown them. It knows nothing past the training data's range."""
@@ -99,8 +101,7 @@ class WindowedSDE(SDEEstimator):
                 f"The times are {panel.clock}, but the training data had {encoder.clock}. "
                 "Give times in the same way."
             )
-        if self._bounds:
-            panel = self._bounds.blanked(encoder.ordered(panel), margin=None)
+        panel = self._bounds.blanked(encoder.ordered(panel), margin=None)
         return Readings(panel.series, panel.elapsed / encoder.spacing, encoder.scaled(panel))
 
     def _channel_order(self, frame: pd.DataFrame) -> np.ndarray:
@@ -110,13 +111,12 @@ class WindowedSDE(SDEEstimator):
             return np.arange(frame.shape[1])
         return np.array([names.index(name) for name in frame.columns])
 
-    def _held_out(self, readings: Readings, of_few: np.ndarray) -> np.ndarray:
-        """Which rows are kept from training: whole series if there are many, or else `of_few`."""
-        count = readings.series[-1] + 1
-        if count < _MANY_SERIES:
-            return of_few
-        lots = np.random.default_rng(self._seed).permutation(count)
-        return lots[readings.series] < int(self.validation_fraction * count)
+    def _held_out(self, panel: Panel, places: np.ndarray, share: float) -> np.ndarray:
+        """Rows kept from training: whole series if many, or those whose place is in the share."""
+        if len(panel) >= _MANY_SERIES:
+            lots = np.random.default_rng(self._seed).permutation(len(panel))
+            places = (lots[panel.series] + 1) / len(panel)
+        return places <= share
 
     def _make_sde(self, channels: int) -> ControlledSDE:
         """For a path of time and `channels` more."""
@@ -186,11 +186,15 @@ class WindowedSDE(SDEEstimator):
         """Prepares to predict. The noise is the same at each call."""
         self._check_options()
         self.network_.to(self.device)
-        return None if self._shares_noise else torch.Generator().manual_seed(self._seed)
+        return self._prediction_noise()
+
+    def _prediction_noise(self) -> torch.Generator | None:
+        """None shares it between windows. Loading a file of format 1 replaces this."""
+        return None
 
     def _windows_at_once(self, points: int, outputs_per_channel: int) -> int:
         width = 2 * self.hidden_channels + outputs_per_channel * len(self._encoder.mean)
-        if self._shares_noise:
+        if self._prediction_noise() is None:
             # Each path has its own copy of the control.
             width += 4 * next(self.network_.children()).input_channels
         return max(1, _NUMBERS_AT_ONCE // (self.n_paths * points * width))
@@ -199,23 +203,11 @@ class WindowedSDE(SDEEstimator):
         return torch.as_tensor(array, dtype=torch.float32, device=self.device)
 
     def _export(self) -> dict[str, Any]:
-        return {
-            "seed": self._seed,
-            "encoder": dataclasses.asdict(self._encoder),
-            "range": self._range,
-            "bounds": self._bounds and self._bounds._asdict(),
-            "shares_noise": self._shares_noise,
-            "share": self._share,
-            "weights": dict(self.network_.state_dict()),
-            "history": self.history_,
-        }
+        return super()._export() | {"weights": dict(self.network_.state_dict())}
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._check_options()
-        self._seed, self.history_ = state["seed"], state["history"]
-        self._encoder, self._range = Encoder(**state["encoder"]), state["range"]
-        self._bounds = Bounds(**state["bounds"]) if state.get("bounds") else None
-        self._shares_noise, self._share = state.get("shares_noise", False), state.get("share", 1.0)
+        super()._restore(state)
         self._build()
         self.network_.load_state_dict(state["weights"])
         self._is_vectorized = False
@@ -226,6 +218,11 @@ class WindowedSDE(SDEEstimator):
         small = {"hidden_channels": 2, "window_length": 3, "max_epochs": 1, "batch_size": 256}
         small |= {"n_paths": 2}
         return [{**small, "validation_fraction": 0}, {**small, "model": "gsde"}]
+
+
+def span(values: np.ndarray) -> np.ndarray:
+    """(2, channels): the least and the greatest standardised value."""
+    return np.stack([extreme(np.nan_to_num(values), 0) for extreme in (np.min, np.max)])
 
 
 def at_times(z: Tensor, window: np.ndarray, place: np.ndarray) -> Tensor:

@@ -94,13 +94,12 @@ def tuned_ridge(
     # With no fold to judge by, a middling penalty.
     best = errors.argmin() if errors.any() else len(errors) // 2
     error = errors[best] / count if count else float(np.square(y).mean())
-    return _weights(x, y, _PENALTIES[[best]])[0], error
+    return _weights(x, y, _PENALTIES[best, None])[0], error
 
 
-def _weights(x: np.ndarray, y: np.ndarray, penalties: np.ndarray) -> list[np.ndarray]:
+def _weights(x: np.ndarray, y: np.ndarray, penalties: np.ndarray) -> np.ndarray:
     gram, products = torch.from_numpy(x.T @ x), torch.from_numpy(x.T @ y)
-    size = float(gram.diagonal().mean())
-    return [Ridge.of(gram, share * size + 1e-20).solve(products).numpy() for share in penalties]
+    return Ridge.of(gram, penalties * float(gram.diagonal().mean()) + 1e-20).solve(products).numpy()
 
 
 def _joint_inputs(

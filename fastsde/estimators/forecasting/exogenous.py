@@ -19,13 +19,20 @@ class Exogenous(NamedTuple):
     effects: np.ndarray
 
     @staticmethod
-    def fit(X: pd.DataFrame, y: Readings) -> "Exogenous":
-        """X has y's rows. Changes are regressed on changes, which a shared trend cannot fool."""
+    def of(encoder: dict[str, Any], bounds: dict[str, Any], effects: np.ndarray) -> "Exogenous":
+        return Exogenous(Encoder(**encoder), Bounds(**bounds), effects)
+
+    @staticmethod
+    def fit(X: pd.DataFrame, y: Readings, is_held: np.ndarray) -> "Exogenous":
+        """X has y's rows."""
         panel = frames.as_panel(X)
-        encoder = Encoder.fit(panel, max_steps=2).deaf_to_flat_channels(panel)
-        exogenous = Exogenous(encoder, Bounds.fit(panel), np.zeros((X.shape[1], y.seen.shape[1])))
-        drivers = exogenous.readings(X, y).values
-        for channel, seen in enumerate(y.seen.T):
+        encoder = Encoder.fit(panel.without(is_held), max_steps=2).deaf_to_flat_channels(panel)
+        return Exogenous(encoder, Bounds.fit(panel), np.empty(0)).refitted(X, y, ~is_held)
+
+    def refitted(self, X: pd.DataFrame, y: Readings, is_used: np.ndarray) -> "Exogenous":
+        """Changes are regressed on changes, which a shared trend cannot fool."""
+        drivers, effects = self.readings(X, y).values, np.zeros((X.shape[1], y.seen.shape[1]))
+        for channel, seen in enumerate(y.seen.T & is_used):
             rows = np.flatnonzero(seen)
             is_pair = np.diff(y.series[rows]) == 0
             if is_pair.any():
@@ -33,9 +40,8 @@ class Exogenous(NamedTuple):
                     np.diff(part[rows], axis=0)[is_pair]
                     for part in (drivers, y.values[:, [channel]])
                 )
-                weights = tuned_ridge(inputs, outputs, rows[1:][is_pair], 1)[0]
-                exogenous.effects[:, [channel]] = weights
-        return exogenous
+                effects[:, [channel]] = tuned_ridge(inputs, outputs, rows[1:][is_pair], 1)[0]
+        return self._replace(effects=effects)
 
     def screen(self, X: pd.DataFrame) -> None:
         """Refuses other channels, and warns of odd values."""
@@ -47,17 +53,6 @@ class Exogenous(NamedTuple):
         gappy = Readings(y.series, y.time, self.encoder.scaled(panel))
         filled = gappy.resample(np.arange(len(y)), np.zeros(1), y.last)[0][:, 0]
         return Readings(y.series, y.time, filled)
-
-    def export(self) -> dict[str, Any]:
-        return {
-            "encoder": vars(self.encoder),
-            "bounds": self.bounds._asdict(),
-            "effects": self.effects,
-        }
-
-    @staticmethod
-    def restore(state: dict[str, Any]) -> "Exogenous":
-        return Exogenous(Encoder(**state["encoder"]), Bounds(**state["bounds"]), state["effects"])
 
 
 def as_table(X: Any, like: pd.DataFrame) -> pd.DataFrame:

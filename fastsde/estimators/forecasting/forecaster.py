@@ -10,25 +10,25 @@ import pandas as pd
 from sktime.forecasting.base import ForecastingHorizon
 
 from fastsde.estimators.common import frames
-from fastsde.estimators.common.calibration import Calibration, Groupings
+from fastsde.estimators.common.calibration import Groupings
 from fastsde.estimators.common.panel import Panel
 from fastsde.estimators.common.readings import TOLERANCE, Readings
-from fastsde.estimators.common.windowed import MAX_WINDOW
+from fastsde.estimators.common.windowed import MAX_WINDOW, span
 from fastsde.estimators.forecasting.cadence import Cadence
 from fastsde.estimators.forecasting.exogenous import Exogenous, as_table, at_rows
 from fastsde.estimators.forecasting.interface import ForecastInterface
 from fastsde.estimators.forecasting.paths import ForecastPaths
 from fastsde.estimators.forecasting.windows import History, ScoredWindows
 
-# In widths of the training data's range: how far a trend may carry a series without a warning.
-_DRIFT = 3
+_TRIAL_SHARE = 0.15
 
 
 class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
     """Forecasts one series or a panel, with gaps, unequal lengths and uneven time stamps.
 
-    One model serves all series. Its SDE runs through the last `window_length` steps and on into
-    the future, where a head adds to a linear autoregression. Exogenous `X` enters both.
+    One SDE serves all series. It runs through the last `window_length` steps and on into the
+    future, where a head adds to a linear autoregression. That forecast is averaged with one from
+    each series' own level, trend and seasons, whose lengths are in `seasons_`.
     Intervals are calibrated on data that the fit had not seen.
 
     `horizon` is the solver's time for one window. The other options are NeuralSDEClassifier's.
@@ -53,10 +53,8 @@ class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
         "capability:pred_int:insample": False,
         "requires-fh-in-fit": True,
     }
-
+    _saved: ClassVar[dict[str, Any]] = ForecastPaths._saved | {"cadence": Cadence}
     __validation: Any = None
-    # The exogenous channels at the rows of `_recent`.
-    _recent_X: pd.DataFrame | None = None
 
     def fit(self, y: Any, X: Any = None, fh: Any = None, *, validation: Any = None) -> Self:
         """Trains for steps up to the last of `fh`.
@@ -82,7 +80,12 @@ class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
     def _fit(self, y: pd.DataFrame, X: pd.DataFrame | None, fh: ForecastingHorizon) -> Self:
         self._cadence = Cadence.of(frames.series_numbers(y), frames.times(y))
         panel = self._panel(y)
-        self._learn_scales(panel)
+        self._start(panel)
+        # Errors are always measured on rows that were held out, if only in a trial run.
+        share = (self.validation_fraction or _TRIAL_SHARE) if self.__validation is None else 0
+        to_go = panel.lasts[panel.series] + 1 - np.arange(len(y))
+        held = self._held_out(panel, to_go / np.bincount(panel.series)[panel.series], share)
+        self._learn_scales(panel, held)
         readings = self._readings(panel)
         lead = self._forecast_times(y, fh)[2].max()
         if self._cadence.kind == "integers" and fh.is_relative and lead < 0.5:
@@ -100,37 +103,40 @@ class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
                 f"span of the longest series, up to {MAX_WINDOW:,}. Forecast less far."
             )
         X = None if X is None else at_rows(X, y.index)
-        self._exogenous = None if X is None else Exogenous.fit(X, readings)
+        self._exogenous = None if X is None else Exogenous.fit(X, readings, held)
+        history, everything = self._history(y, X), np.ones(len(y), bool)
         if self._exogenous:
             self._exogenous.screen(X)
-        history = self._history(y, X)
-        if self._exogenous:
             # The model sees y without the exogenous effects.
-            rest = np.nan_to_num(history.readings.values)
-            self._range = np.stack([rest.min(0), rest.max(0)])
-        self._learn(*self._split(history))
+            self._range = span(history.readings.values[~held])
+        is_trial = self.__validation is None and not self.validation_fraction
+        self._learn(*self._split(history, held), is_trial)
+        # The latest rows say most about the next ones.
+        self._exogenous = self._exogenous and self._exogenous.refitted(X, readings, everything)
+        self._learn_from_all(self._windows(self._history(y, X), everything), is_trial)
         self._remember(y, X)
         return self
 
-    def _split(self, history: History) -> tuple[ScoredWindows, ScoredWindows | None]:
-        readings = history.readings
-        everything = np.ones(len(readings), bool)
-        if self.__validation is None:
-            to_go = readings.last + 1 - np.arange(len(readings))
-            length = readings.last + 1 - readings.first
-            held = self._held_out(readings, to_go <= self.validation_fraction * length)
-            training, validation = self._windows(history, ~held), self._windows(history, held)
-        else:
+    @property
+    def seasons_(self) -> list[float]:
+        """The lengths of the seasons that were found, in typical gaps between rows."""
+        self.check_is_fitted()
+        return list(self._structural.seasons) if self._structural else []
+
+    def _split(
+        self, history: History, held: np.ndarray
+    ) -> tuple[ScoredWindows, ScoredWindows | None]:
+        training, validation = self._windows(history, ~held), self._windows(history, held)
+        if self.__validation is not None:
             given = self.__validation
             y, X = given if isinstance(given, tuple) else (given, None)
             X, y = self._copy()._check_X_y(X, y)[:2]
             other = self._history(y, self._screened(y, X))
-            training = self._windows(history, everything)
             validation = self._windows(other, np.ones(len(y), bool))
             if validation is None:
                 raise ValueError("validation has no observation to forecast. Pass longer series.")
         if training is None:
-            training, validation = self._windows(history, everything), None
+            training, validation = self._windows(history, np.ones_like(held)), None
         if training is None:
             raise ValueError(
                 f"No observation of y comes within {self._steps} steps after another row, so "
@@ -173,12 +179,6 @@ class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
         return pd.DataFrame(mean[:, self._channel_order(self._recent)], index, self._recent.columns)
 
     def _predict_quantiles(self, fh: ForecastingHorizon, X: Any, alpha: Any) -> pd.DataFrame:
-        if not self._calibration.is_held_out:
-            warnings.warn(
-                "No data was held out, so the intervals come from training errors and may be too "
-                "narrow. Raise validation_fraction, or pass validation= to fit.",
-                stacklevel=3,
-            )
         index, mean, spread, groupings = self._forecast(fh, X)
         sizes = self._calibration.quantiles(np.asarray(alpha), groupings)
         quantiles = mean[..., None] + spread[..., None] * sizes
@@ -196,7 +196,7 @@ class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
             )
         history, origins = self._history_and_future(index, X)
         moments = self._moments(history, origins, series, lead)
-        mean = moments.linear + self._share * moments.correction
+        mean = self._mean(moments)
         if self._exogenous:
             ends = origins[series]
             ahead = history.drivers.resample(ends, lead[:, None], history.drivers.last[ends])[0]
@@ -236,7 +236,7 @@ class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
 
     def _screened(self, y: pd.DataFrame, X: pd.DataFrame | None) -> pd.DataFrame | None:
         """Refuses or warns of what is odd in new data. Gives X at y's rows, if it is used."""
-        self._screen(self._panel(y), _DRIFT)
+        self._screen(self._panel(y), has_bare_times=self._cadence.kind in ("integers", "floats"))
         if not self._exogenous:
             self._warn_if_unused(X)
             return None
@@ -279,14 +279,15 @@ class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
         return dataclasses.replace(Panel.read(y.set_axis(time)), labels=y.index)
 
     def _remember(self, y: pd.DataFrame, X: pd.DataFrame | None) -> None:
-        """Keeps the rows that each series' last window reads."""
+        """Keeps the rows that each series' next forecast reads."""
         readings = self._readings(self._panel(y))
         if X is not None:
             X = self._named_as_in_training(X)
             both = np.c_[readings.values, X.to_numpy()]
             readings = Readings(readings.series, readings.time, both)
         rows = np.arange(len(readings))
-        start = readings.row_at(readings.last, -self.window_length)
+        reach = max(self.window_length, self._structural.reach if self._structural else 0)
+        start = readings.row_at(readings.last, -reach)
         following = readings.following(rows + 1)
         is_latest = (readings.seen & (following > start[:, None])).any(1)
         is_kept = (rows >= start) | is_latest
@@ -296,15 +297,7 @@ class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
         fh = pd.DataFrame(index=self._fh.to_pandas())
         return {
             **super()._export(),
-            "cadence": self._cadence._asdict(),
-            "steps": self._steps,
-            "usual_spread": self._usual_spread,
-            "autoregression": self._autoregression,
-            "coupling": self._coupling,
-            "exogenous": self._exogenous and self._exogenous.export(),
             "recent_X": None if self._recent_X is None else frames.export(self._recent_X),
-            "is_backtested": self._is_backtested,
-            "calibration": self._calibration._asdict(),
             "recent": frames.export(self._recent),
             "fh": frames.export(fh),
             "is_relative": self._fh.is_relative,
@@ -313,17 +306,8 @@ class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._cadence, self._steps = Cadence(**state["cadence"]), state["steps"]
-        self._usual_spread, self._autoregression = state["usual_spread"], state["autoregression"]
-        self._calibration = Calibration(**state["calibration"])
-        self._coupling, self._is_backtested = (
-            state.get("coupling"),
-            state.get("is_backtested", False),
-        )
-        if state.get("exogenous"):
-            self._exogenous = Exogenous.restore(state["exogenous"])
-            self._recent_X = frames.restore(state["recent_X"])
         super()._restore(state)
+        self._recent_X = state["recent_X"] and frames.restore(state["recent_X"])
         self._recent = self._check_X_y(y=frames.restore(state["recent"]))[1]
         self._set_cutoff_from_y(self._recent)
         self._y_metadata["mtype"], self._converter_store_y["name"] = state["mtype"], state["name"]

@@ -1,29 +1,37 @@
-"""The forecaster's model: its sample paths, their loss, and their calibration."""
+"""The forecaster's model: its parts, their loss, their weights and their calibration."""
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from scipy import special, stats
 from torch import Tensor, nn
 
 from fastsde.estimators.common import options
-from fastsde.estimators.common.calibration import Calibration, Groupings, earned_share
+from fastsde.estimators.common.calibration import LEVELS, Calibration, Groupings, earned_share
 from fastsde.estimators.common.networks import Head
 from fastsde.estimators.common.windowed import MOST_INPUT, WindowedSDE, at_times
 from fastsde.estimators.forecasting.autoregression import Autoregression
 from fastsde.estimators.forecasting.exogenous import Exogenous
+from fastsde.estimators.forecasting.structural import Structural
 from fastsde.estimators.forecasting.windows import History, ScoredWindows
 
 # Enough to estimate the size of errors.
-_SAMPLE_WINDOWS = 512
+_SAMPLE_WINDOWS = 4096
 # Calm and lively windows are calibrated apart. The bounds are shares of the usual spread.
 _LIVELINESS = np.array([0.001, 0.01, 0.03, 0.1, 0.3, 1.5, 5])
 # With fewer held-out forecasts that do not overlap, the intervals come from a backtest.
 _ENOUGH_FORECASTS = 50
 # The shares of each series at which the backtest fits the linear part again.
 _BACKTEST_CUTS = np.linspace(0.5, 1, 9)
+# The log-odds, before any error is seen, of the structural forecast alone over the other alone.
+_STRUCTURAL_LEAD = 3
+# Series with few and with many readings are calibrated apart too.
+_LENGTHS = np.array([8, 16, 32, 64, 128])
+# The sizes of errors in structural standard deviations, and how many cases that belief is worth.
+_USUAL_SIZES, _USUAL_CASES = stats.t.ppf(0.5 + 0.4999 * LEVELS, 6) * 0.9, 30
 
 
 class Moments(NamedTuple):
@@ -35,88 +43,138 @@ class Moments(NamedTuple):
     spread: np.ndarray
     # The standard deviation of the window's own values.
     movement: np.ndarray
+    # The structural forecast, its standard deviation and its count of readings, or NaN.
+    structural: np.ndarray
+    doubt: np.ndarray
+    length: np.ndarray
+
+
+class Trial(NamedTuple):
+    """Forecasts of rows that were not learned from."""
+
+    moments: Moments
+    truth: np.ndarray
+    lead: np.ndarray
+    row: np.ndarray
 
 
 class ForecastPaths(WindowedSDE):
-    _steps: int
-    # What holds for a model that was saved or pickled without them.
-    _coupling: np.ndarray | None = None
-    _exogenous: Exogenous | None = None
-    _is_backtested = False
+    _saved: ClassVar[dict[str, Any]] = WindowedSDE._saved | {
+        "autoregression": Autoregression,
+        "structural": Structural,
+        "exogenous": Exogenous.of,
+        "calibration": Calibration,
+        **dict.fromkeys(("steps", "usual_spread", "is_backtested")),
+    }
 
-    def _learn(self, training: ScoredWindows, validation: ScoredWindows | None) -> None:
-        self._fit_linear(training)
+    def _learn(
+        self, training: ScoredWindows, validation: ScoredWindows | None, is_trial: bool
+    ) -> None:
+        self._autoregression = Autoregression.fit(training, self._levels())
+        self._usual_spread, self._share = self._autoregression.usual_spread, 0.0
+        self._train_on(training, None if is_trial else validation)
+        history, trial = training.history, None
+        self._structural = Structural.fit(
+            history.readings, -self._encoder.mean / self._encoder.scale
+        )
+        if validation:
+            windows = self._sample(validation)
+            window, lead, row = windows.answers()
+            moments = self._moments(windows.history, windows.origins, window, lead)
+            if not np.isfinite(moments[:3]).all():
+                raise ValueError("The sample paths blew up. Lower horizon or learning_rate.")
+            trial = Trial(moments, windows.history.readings.values[row], lead, row)
+            seen, unit = ~np.isnan(trial.truth), self._uncertainty(moments, lead)[0]
+            errors, corrections = (trial.truth - moments.linear) / unit, moments.correction / unit
+            stretch = np.broadcast_to(row[:, None] // self._steps, seen.shape)
+            self._share = earned_share(errors[seen], corrections[seen], stretch[seen])
+        # A backtest covers more series and times, but cannot judge the network.
+        is_ample = validation and validation.is_target.sum() >= _ENOUGH_FORECASTS * self._steps
+        self._is_backtested = not (is_ample and self._share)
+        if self._is_backtested:
+            trial = self._backtest(history) or trial
+        self._calibration = Calibration([], _USUAL_SIZES, 1000)
+        if trial:
+            self._weigh_and_calibrate(trial)
+
+    def _learn_from_all(self, windows: Any, is_trial: bool) -> None:
+        self._autoregression = Autoregression.fit(windows, self._levels())
+        if is_trial:
+            self._train_on(windows, None)
+
+    def _train_on(self, training: ScoredWindows, validation: ScoredWindows | None) -> None:
         self._train(
             (functools.partial(self._loss, training), training.origins),
             validation and (functools.partial(self._loss, validation), validation.origins),
         )
-        windows = (validation or training).some(_SAMPLE_WINDOWS)
-        window, lead, row = windows.answers()
-        moments = self._moments(windows.history, windows.origins, window, lead)
-        if not np.isfinite(moments).all():
-            raise ValueError("The sample paths blew up. Lower horizon or learning_rate.")
-        errors = windows.history.readings.values[row] - moments.linear
-        self._is_backtested = False
-        if validation:
-            seen = ~np.isnan(errors)
-            stretch = np.broadcast_to(row[:, None] // self._steps, seen.shape)
-            self._share = earned_share(errors[seen], moments.correction[seen], stretch[seen])
-        errors -= self._share * moments.correction
 
-        if validation and validation.history is training.history:
-            everything = training.is_target | validation.is_target
-            is_scarce = validation.is_target.sum() < _ENOUGH_FORECASTS * self._steps
-            if is_scarce and (backtest := self._backtest(training.history)):
-                self._is_backtested, (errors, lead, row, moments) = True, backtest
-            # The latest rows say most about the next ones.
-            self._fit_linear(self._windows(training.history, everything) or training, rescale=False)
-        spread, groupings = self._uncertainty(moments, lead)
-        values = int(windows.history.readings.seen[np.unique(row)].sum())
-        # Neighbouring windows are alike in liveliness, and predict the same values.
-        repeats = [np.isfinite(errors).sum() / values]
-        self._calibration = Calibration.fit(
-            errors / np.maximum(spread, 1e-30), groupings, values, validation is not None, repeats
-        )
+    def _weigh_and_calibrate(self, trial: Trial) -> None:
+        moments, truth, lead, row = trial
+        unit, groupings = self._uncertainty(moments, lead)
+        # Overlapping forecasts err alike.
+        values = np.isfinite(truth[np.unique(row, return_index=True)[1]]).sum(0)
+        cases = values / math.sqrt(self._steps)
+        weights = np.linspace(0, 1, 21)
+        errors = (np.abs(truth - self._mean(moments, each)) / unit for each in weights)
+        losses = np.array([np.nansum(np.log1p(each), 0) for each in errors]) + 1e-12
+        beliefs = special.softmax(_STRUCTURAL_LEAD * weights[:, None] - cases * np.log(losses), 0)
+        self._structural = self._structural._replace(weight=weights @ beliefs)
+        errors = (truth - self._mean(moments)) / unit
+        found = Calibration.fit(errors, groupings, values.sum(), cases.sum())
+        # Few errors say less than experience does.
+        trust = cases.sum() / (cases.sum() + _USUAL_CASES)
+        sizes = found.sizes**trust * _USUAL_SIZES ** (1 - trust)
+        self._calibration = found._replace(sizes=sizes, values=max(found.values, 1000))
 
-    def _backtest(
-        self, history: History
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Moments] | None:
-        """Errors of the linear part when fitted to earlier rows alone, with leads and rows."""
-        readings, found = history.readings, []
+    def _sample(self, windows: ScoredWindows) -> ScoredWindows:
+        """Some windows, from as many stretches of series as the structural forecast can afford."""
+        readings, origins = windows.history.readings, windows.origins
+        stretches = self._structural.stretches(readings, origins)
+        work = min(self._structural.reach, readings.time.max() + 1) ** 2 * readings.seen.shape[1]
+        distinct = np.unique(stretches)
+        chosen = np.linspace(0, len(distinct) - 1, np.clip(2**23 // int(work), 3, 512)).astype(int)
+        most = np.clip(2**17 // self._steps, 16, _SAMPLE_WINDOWS)
+        return windows._replace(origins=origins[np.isin(stretches, distinct[chosen])]).some(most)
+
+    def _backtest(self, history: History) -> Trial | None:
+        """Forecasts through each series' second half, by linear parts fitted to earlier rows."""
+        readings = history.readings
         rows = np.arange(len(readings))
         progress = (rows + 1 - readings.first) / (readings.last + 1 - readings.first)
         block = np.searchsorted(_BACKTEST_CUTS, progress)
-        for cut in range(1, len(_BACKTEST_CUTS)):
-            earlier, later = (self._windows(history, part) for part in (block < cut, block >= cut))
-            if not earlier or not later:
-                continue
-            # A forecast from the last row before the cut has not seen past it either.
-            origins = later.origins[block[later.origins + 1] == cut]
-            if len(origins):
-                later = later._replace(origins=origins).some(_SAMPLE_WINDOWS // 4)
-                window, lead, row = later.answers()
-                linear = Autoregression.fit(earlier, self._levels())
-                forecast, movement = self._linear(linear, history, later.origins, window, lead)
-                found.append((readings.values[row] - forecast, lead, row, movement))
-        if not found:
+        if not (later := self._windows(history, block > 0)):
             return None
-        errors, lead, row, movement = map(np.concatenate, zip(*found, strict=True))
-        unused = np.zeros_like(errors)
-        return errors, lead, row, Moments(unused, unused, unused, movement)
+        # A forecast from the last row before a cut has not seen past it either.
+        later = later._replace(origins=later.origins[block[later.origins + 1] > 0])
+        if not len(later.origins):
+            return None
+        later = self._sample(later)
+        window, lead, row = later.answers()
+        linear, movement = np.full((2, len(row), readings.seen.shape[1]), np.nan)
+        cuts = block[later.origins + 1][window]
+        for cut in np.unique(cuts):
+            if not (earlier := self._windows(history, block < cut)):
+                return None
+            fitted, part = Autoregression.fit(earlier, self._levels()), cuts == cut
+            some, which = np.unique(window[part], return_inverse=True)
+            where = later.origins[some], which, lead[part]
+            linear[part], movement[part] = self._linear(fitted, history, *where)
+        structural = self._structural.forecast(readings, later.origins[window], lead)
+        moments = Moments(linear, 0 * linear, 0 * linear, movement, *structural)
+        return Trial(moments, readings.values[row], lead, row)
+
+    def _mean(self, moments: Moments, weight: float | None = None) -> np.ndarray:
+        shared = moments.linear + self._share * moments.correction
+        if not self._structural:
+            return shared
+        weights = self._structural.weight if weight is None else weight
+        return shared + weights * np.nan_to_num(moments.structural - shared)
 
     def _windows(self, history: History, is_target: np.ndarray) -> ScoredWindows | None:
         return ScoredWindows.find(history, is_target, self.window_length, self._steps)
 
     def _levels(self) -> np.ndarray:
         return self._range.clip(-MOST_INPUT, MOST_INPUT)
-
-    def _fit_linear(self, windows: ScoredWindows, rescale: bool = True) -> None:
-        self._autoregression, self._coupling, spread = Autoregression.fit(windows, self._levels())
-        if rescale:
-            self._usual_spread: np.ndarray = spread
-
-    def _linear_part(self) -> Autoregression:
-        return Autoregression(self._autoregression, self._coupling, self._usual_spread)
 
     def _linear(
         self,
@@ -169,7 +227,7 @@ class ForecastPaths(WindowedSDE):
         """The CRPS from two paths, which is least where their spread is right."""
         history = windows.history
         window, lead, row = windows._replace(origins=origins).answers()
-        linear, movement = self._linear(self._linear_part(), history, origins, window, lead)
+        linear, movement = self._linear(self._autoregression, history, origins, window, lead)
         seen = history.readings.seen[row]
         rest = self._tensor(np.where(seen, history.readings.values[row] - linear, 0))
         a, b = at_times(self._corrections(history, origins, 2, generator), window, lead)
@@ -191,7 +249,7 @@ class ForecastPaths(WindowedSDE):
         """At `lead` after each origins[window]."""
         generator = self._ready()
         size = self._windows_at_once(self.window_length + self._steps, 1)
-        moments = Moments(*np.empty((4, len(window), history.readings.values.shape[1])))
+        moments = Moments(*np.full((7, len(window), history.readings.seen.shape[1]), np.nan))
         for start in range(0, len(origins), size):
             some = origins[start : start + size]
             part = slice(*np.searchsorted(window, [start, start + size]))
@@ -199,23 +257,32 @@ class ForecastPaths(WindowedSDE):
             paths = self._corrections(history, some, self.n_paths, generator)
             ahead = at_times(paths, *where).cpu().double().numpy()
             moments.correction[part], moments.spread[part] = ahead.mean(0), ahead.std(0, ddof=1)
-            linear = self._linear(self._linear_part(), history, some, *where)
+            linear = self._linear(self._autoregression, history, some, *where)
             moments.linear[part], moments.movement[part] = linear
-        return moments
+        if not self._structural:
+            return moments
+        return Moments(
+            *moments[:4], *self._structural.forecast(history.readings, origins[window], lead)
+        )
 
     def _uncertainty(self, moments: Moments, lead: np.ndarray) -> tuple[np.ndarray, Groupings]:
         """What errors are measured in, and the groups that are calibrated apart."""
-        channels = moments.linear.shape[1]
+        channels, leads = moments.linear.shape[1], np.rint(lead[:, None]).clip(1, self._steps)
+        liveliness = np.searchsorted(_LIVELINESS, moments.movement / self._usual_spread)
         groupings = [
-            (
-                np.searchsorted(_LIVELINESS, moments.movement / self._usual_spread),
-                len(_LIVELINESS) + 1,
-            ),
+            (liveliness, len(_LIVELINESS) + 1),
             (np.arange(channels), channels),
-            (np.rint(lead[:, None]).clip(1, self._steps).astype(int) - 1, self._steps),
+            (leads.astype(int) - 1, self._steps),
+            (np.searchsorted(_LENGTHS, np.nan_to_num(moments.length)), len(_LENGTHS) + 1),
         ]
-        # The paths were trained on the rows of a backtest, so their spread says nothing there.
-        return self._unit(moments.movement) if self._is_backtested else moments.spread, groupings
+        # Forecasters from files of formats 1 and 2 have no structural part.
+        if not (self._structural or self._is_backtested):
+            return moments.spread, groupings
+        # A few readings leave their own scale in doubt, and say little of what lies far ahead.
+        widening = stats.t.ppf(0.95, moments.length - 1) / stats.norm.ppf(0.95)
+        doubt = moments.doubt * widening * (1 + leads / moments.length)
+        is_known = doubt > 1e-9 * self._usual_spread
+        return np.where(is_known, doubt, self._unit(moments.movement)), groupings
 
     def _check_options(self) -> None:
         super()._check_options()

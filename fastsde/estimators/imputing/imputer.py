@@ -74,6 +74,7 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         "transform-returns-same-time-index": True,
         "capability:missing_values:removes": True,
     }
+    _saved: ClassVar[dict[str, Any]] = WindowedSDE._saved | {"unit": None}
 
     def _check_X_y(self, X: Any = None, y: Any = None, return_metadata: bool = False) -> Any:
         if not frames.is_timed(X):
@@ -91,19 +92,20 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
 
     def _fit(self, X: pd.DataFrame, y: None = None) -> Self:
         panel = frames.as_panel(X)
-        self._learn_scales(panel)
-        readings = self._readings(panel)
-        # How far each channel strays from the line between its neighbours.
-        row, channel = np.nonzero(readings.seen)
-        strays = np.abs(readings.values[row, channel] - between(*readings.around(row, channel)))
-        count = readings.seen.sum(0).clip(1)
-        self._unit = (np.bincount(channel, strays, len(count)) / count).clip(1e-3)
+        self._start(panel)
         # Scattered rows stand for a series' gaps better than its end would.
-        lots = np.random.default_rng(self._seed).permutation(len(readings))
-        held = self._held_out(readings, lots + 1 <= self.validation_fraction * len(lots))
+        lots = np.random.default_rng(self._seed).permutation(len(X))
+        held = self._held_out(panel, (lots + 1) / len(lots), self.validation_fraction)
+        self._learn_scales(panel, held)
+        readings = self._readings(panel)
         kept = Readings(
             readings.series, readings.time, np.where(held[:, None], np.nan, readings.values)
         )
+        # How far each channel strays from the line between its neighbours.
+        row, channel = np.nonzero(kept.seen)
+        strays = np.abs(kept.values[row, channel] - between(*kept.around(row, channel)))
+        count = kept.seen.sum(0).clip(1)
+        self._unit = (np.bincount(channel, strays, len(count)) / count).clip(1e-3)
         training, validation = (
             self._scored_windows(kept, ~held),
             self._scored_windows(readings, held),
@@ -115,8 +117,8 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
             (functools.partial(self._loss, training), training.starts),
             validation and (functools.partial(self._loss, validation), validation.starts),
         )
-        if self.validation_fraction:
-            self._share = self._earned_share(validation) if validation else 0.0
+        self._share = self._earned_share(validation) if validation else 0.0
+        self._share = self._share if self.validation_fraction else 1.0
         return self
 
     @torch.no_grad()
@@ -138,7 +140,7 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
     def _transform(self, X: pd.DataFrame, y: None = None) -> pd.DataFrame:
         generator, panel = self._ready(), frames.as_panel(X)
         readings = self._readings(panel)
-        self._screen(panel, margin=3)
+        self._screen(panel, has_bare_times=panel.clock == "numbers")
         row, channel = np.nonzero(~readings.seen)
         # A window fills its middle half, or more of it at either end of a series.
         half, span = (self.window_length - 1) / 2, readings.time[readings.last[row]]
@@ -287,12 +289,9 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         )
         return mean + shift[:, 0] * doubt + (curved * self._tensor(bends)).sum(1)
 
-    def _export(self) -> dict[str, Any]:
-        return {**super()._export(), "unit": self._unit}
-
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
-        self._unit, self._is_fitted = state["unit"], True
+        self._is_fitted = True
 
 
 def _quadratic_terms(times: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 An estimator gives its fitted state with `_export()`, and takes it back with `_restore(state)`.
 """
 
+import dataclasses
 import datetime
 import json
 import os
@@ -16,9 +17,10 @@ import torch
 
 import fastsde
 from fastsde.estimators.common import options
+from fastsde.estimators.saving import migrations
 from fastsde.files import replacing
 
-FORMAT, VERSION = "fastsde-estimator", 2
+FORMAT, VERSION = "fastsde-estimator", 3
 # The only classes that a file can name.
 ESTIMATORS = (
     "NeuralSDEClassifier",
@@ -52,6 +54,7 @@ def save(
         "estimator": name,
         "parameters": parameters,
         "state": estimator._export(),
+        "has_own_noise": migrations.has_own_noise(estimator),
         "metadata": getattr(estimator, "metadata_", {}) if metadata is None else metadata,
     }
     header = {
@@ -79,7 +82,8 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") ->
                 if header["format"] != FORMAT:
                     raise ValueError(f"The format is {header['format']!r}.")
                 if header["version"] <= VERSION:
-                    return _rebuild(_unpack(header["contents"], arrays), device)
+                    contents = _unpack(header["contents"], arrays)
+                    return _rebuild(migrations.upgraded(contents, header["version"]), device)
         except _Pickled:
             raise ValueError(
                 f"{path} is one of sktime's pickles. If you trust it, open it with "
@@ -103,6 +107,8 @@ def _rebuild(contents: dict[str, Any], device: str | torch.device) -> Any:
     kind = getattr(fastsde.estimators, contents["estimator"])
     estimator = kind(**contents["parameters"], device=device)
     estimator._restore(contents["state"])
+    if contents["has_own_noise"]:
+        migrations.give_own_noise(estimator)
     estimator.metadata_ = contents["metadata"]
     return estimator
 
@@ -115,6 +121,8 @@ def _pack(value: Any, arrays: dict[str, Any]) -> Any:
         return value
     if isinstance(value, list):
         return [_pack(item, arrays) for item in value]
+    if dataclasses.is_dataclass(value) or hasattr(value, "_asdict"):
+        return _pack(vars(value) if dataclasses.is_dataclass(value) else value._asdict(), arrays)
     if isinstance(value, tuple):
         return {"tuple": _pack(list(value), arrays)}
     if isinstance(value, Mapping):

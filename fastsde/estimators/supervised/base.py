@@ -1,9 +1,8 @@
 """What the classifier and the regressor share: one answer for each whole series."""
 
-import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -24,9 +23,7 @@ _SHARED_OPTIONS = ("architecture", "device", "intensity", "random_state", "verbo
 
 
 class SupervisedSDE(PanelInterface, FinalStateTraining):
-    # What holds for a model that was saved or pickled without them.
-    architecture = "paper"
-    _bounds: Bounds | None = None
+    _saved: ClassVar[dict[str, Any]] = {"seed": None, "encoder": Encoder, "bounds": Bounds}
 
     def __init__(
         self,
@@ -114,7 +111,7 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
         warn_of_empty_series(X, "it teaches next to nothing")
         training = self._bounds.clipped(training[0]), training[1]
         if validation:
-            validation = self._bounds.clipped(self._encoder.ordered(validation[0])), validation[1]
+            validation = self._screened(validation[0]), validation[1]
         self._fit_targets(training[1])
         if self.architecture_ == "paper":
             self._train_network(training, validation)
@@ -129,7 +126,7 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
             verbose=self.verbose,
         )
         self.history_ = readout.history
-        self._calibrate_ensemble(readout.held_out, training[1], tuning)
+        self._calibrate_ensemble(readout.held_out, training, tuning)
         return self
 
     def _fit_encoder(self, X: Panel) -> None:
@@ -143,7 +140,7 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
         if self.architecture_ == "ensemble":
             encoder = encoder.at_full_resolution(X, MOST_POINTS)
         self._encoder = encoder.deaf_to_flat_channels(X)
-        self._encoder.warn_if_squeezed(X)
+        self._encoder.refuse_squeezed(X)
 
     def _split(self, X: Panel, y: np.ndarray) -> tuple[Part, Part | None]:
         if self.__validation is not None:
@@ -169,9 +166,11 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
     def _screened(self, X: Panel) -> Panel:
         """New data, in the channels' order of training."""
         X = self._encoder.ordered(X)
+        if X.clock == self._encoder.clock == "numbers":
+            self._bounds.check_time_unit(X, spans_matter=True)
         self._encoder.places(X)
         warn_of_empty_series(X, "its prediction is only a guess")
-        return self._bounds.clipped(X) if self._bounds else X
+        return self._bounds.clipped(X)
 
     def _outputs(self, X: Panel) -> Tensor:
         """(paths, series, outputs). The ensemble's paths are already joined, so it has one."""
@@ -196,20 +195,11 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
             network = {"ensemble": self.network_.export()}
         else:
             network = {"weights": dict(self.network_.state_dict())}
-        return {
-            "seed": self._seed,
-            "encoder": dataclasses.asdict(self._encoder),
-            "bounds": self._bounds and self._bounds._asdict(),
-            "static_channels": getattr(self, "static_channels_", []),
-            "history": self.history_,
-            **network,
-        }
+        return super()._export() | {"static_channels": self.static_channels_} | network
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._seed, self.history_ = state["seed"], state["history"]
-        self._encoder = Encoder(**state["encoder"])
-        self._bounds = Bounds(**state["bounds"]) if state.get("bounds") else None
-        self.static_channels_ = state.get("static_channels", [])
+        super()._restore(state)
+        self.static_channels_ = state["static_channels"]
         self.architecture_ = "ensemble" if "ensemble" in state else "paper"
         if self.architecture_ == "ensemble":
             self.network_ = Ensemble.restore(self._encoder, state["ensemble"])
@@ -230,7 +220,7 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
         """What the ensemble's readout predicts: (series, outputs)."""
         raise NotImplementedError
 
-    def _calibrate_ensemble(self, held_out: Tensor, y: np.ndarray, rows: np.ndarray) -> None:
+    def _calibrate_ensemble(self, held_out: Tensor, training: Part, rows: np.ndarray) -> None:
         """`held_out` has the readout's answer for each of `rows`, had that row been left out."""
         raise NotImplementedError
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from fastsde.estimators.common import options
 from fastsde.estimators.common.panel import Panel
 from fastsde.estimators.supervised.base import SupervisedSDE
+from fastsde.estimators.supervised.final_state import Part
 
 # What it costs, in log-likelihood, to shift a class's score by 1.
 _SHIFT_COST = 10.0
@@ -102,9 +103,10 @@ class NeuralSDEClassifier(SupervisedSDE, BaseClassifier):
     def _readout_targets(self, y: np.ndarray) -> Tensor:
         return torch.eye(len(self.classes_), dtype=torch.float64)[self._targets(y)]
 
-    def _calibrate_ensemble(self, held_out: Tensor, y: np.ndarray, rows: np.ndarray) -> None:
+    def _calibrate_ensemble(self, held_out: Tensor, training: Part, rows: np.ndarray) -> None:
         """Turns the readout's scores into logits."""
-        slope, shifts = _logistic_map(held_out.numpy(), self._readout_targets(y[rows]).numpy())
+        is_true = self._readout_targets(training[1][rows])
+        slope, shifts = _logistic_map(held_out.numpy(), is_true.numpy())
         self.network_.weight *= slope
         self.network_.bias = slope * (self.network_.bias + torch.from_numpy(shifts))
         if self._class_weights is not None:

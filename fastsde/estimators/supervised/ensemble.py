@@ -163,7 +163,7 @@ class Ensemble(nn.Module):
 
     def export(self) -> dict[str, Any]:
         return {
-            "filler": self.filler._asdict(),
+            "filler": self.filler,
             "is_static": self.is_static,
             "reads_length": self.reads_length,
             "members": [[m.view, m.spacing, m.seed, dict(m.state_dict())] for m in self.members],

@@ -107,15 +107,14 @@ def _group_weights(
 
 def _best_penalty(x: Tensor, y: Tensor, watched: Rows | None) -> tuple[float, Tensor, Tensor]:
     """By the errors of rows left out one by one, and of those watched. With its fit and errors."""
-    gram, similarity = x @ x.T, watched[0] @ x.T if watched else None
-    fits = []
+    gram, fits = x @ x.T, []
     for penalty in _PENALTIES:
         inverse = Ridge.of(gram, penalty).inverse()
         dual = inverse @ y
         errors = dual / inverse.diagonal()[:, None]
         loss = errors.square().sum()
         if watched:
-            loss += (similarity @ dual - watched[1]).square().sum()
+            loss += (watched[0] @ (x.T @ dual) - watched[1]).square().sum()
         fits.append((float(loss), float(penalty), dual, errors))
     # Of equals the least, since a few rows cannot tell penalties apart.
     least = min(fit[0] for fit in fits)

@@ -41,6 +41,7 @@ FASTSDE_INLINE void regroup_panel(Vector<T>* result, int64_t depth, int count, c
         return;
     }
     fill(result, depth, V{});
+    if (starts[0] == starts[count]) return;
     for (int column = 0; column < count; ++column) {
         T* const sums = reinterpret_cast<T*>(result) + column;
         for (int32_t i = starts[column]; i < starts[column + 1]; ++i) {

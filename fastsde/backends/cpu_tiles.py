@@ -38,8 +38,8 @@ def choose(plan: Plan, batch: int, lanes: int, threads: int, instruction_set: st
     if lanes < _FEWEST_LANES or _divide_up(batch, lanes) * costs.vector < batch * costs.row:
         # Two vectors of rows use each weight twice, which pays unless it leaves threads idle.
         depth = 2 if batch > lanes * threads else 1
-        while (
-            depth < _deepest(plan, lanes) and batch >= 2 * depth * lanes * threads * _FEWEST_TILES
+        while batch >= 2 * depth * lanes * threads * _FEWEST_TILES and depth < _deepest(
+            plan, lanes
         ):
             depth *= 2
         return Layout(depth * lanes, (instruction_set, threads))
@@ -54,7 +54,6 @@ def rows_of_tile(layout: Layout, batch: int) -> int:
     return max(_divide_up(batch, tiles), _FEWEST_ROWS)
 
 
-@cached(lambda depth, plan, lanes: plan.forward.size)
 def _deepest(plan: Plan, lanes: int) -> int:
     columns = max(sum(node.width for node in program.nodes) for program in plan.programs)
     depth = min(_MOST_DEPTH, 1 << (_MOST_VECTORS // columns).bit_length() >> 1)

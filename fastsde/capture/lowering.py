@@ -335,7 +335,10 @@ class Lowering:
 
         axes = [getattr(x, "axis", None) for x in args]
         if SUMMED not in axes:
-            return pointwise(function, *args, *kwargs.values(), shape=value.shape, axis=axis)
+            rows = pointwise(function, *args, *kwargs.values(), shape=value.shape, axis=axis)
+            if name == "mul" and all(isinstance(x, Rows) for x in args):
+                rows.factors = args
+            return rows
         # Only the gradient of a sum over rows is used, and linear operations keep that right.
         is_scaling = (name == "mul" and None in axes) or (name == "div" and axes[1] is None)
         if not (is_scaling or name in ("neg", "add", "sub", "rsub")) or {*axes} - {SUMMED, None}:

@@ -54,7 +54,9 @@ class Program(_Loop):
     @functools.cached_property
     def size(self) -> int:
         """Roughly, in bytes."""
-        return sum(300 + 100 * len(node.detail) for node in self.nodes)
+        return sum(
+            300 + 8 * len(node.detail) + 90 * sum(map(bool, node.detail)) for node in self.nodes
+        )
 
     @property
     def state_widths(self) -> tuple[int, ...]:

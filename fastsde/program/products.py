@@ -74,6 +74,28 @@ def einsum(equation: str, *operands: Any) -> Rows:
     return Rows(_contract(factors, wanted), [sizes[letter] for letter in output], axis)
 
 
+def sum_of_product(a: Rows, b: Rows, dims: Sequence[int], rank: int) -> Rows | None:
+    """(a * b).sum(dims) as a layer, if one factor is a large constant matrix."""
+    weight, x = (a, b) if a.axis is None else (b, a)
+    if weight.axis is not None or not x.has_batch_axis or len(x.shape) != rank or x.axis in dims:
+        return None
+    letters = string.ascii_letters[:rank]
+    own = [axis for axis, size in enumerate(x.shape) if size > 1 or axis == x.axis]
+    matrix = [
+        size for axis, size in enumerate(weight.shape, rank - len(weight.shape)) if axis != x.axis
+    ]
+    if math.prod(matrix) < _SMALLEST_ROW_MATRIX or 1 in matrix or weight.constant is None:
+        return None
+    if set(own) != {x.axis, *dims} or len(own) == rank:
+        return None
+    kept = "".join(letter for axis, letter in enumerate(letters) if axis not in dims)
+    equation = f"{letters[-len(weight.shape) :]},{''.join(letters[axis] for axis in own)}->{kept}"
+    is_whole = len(matrix) == rank - 1
+    return (
+        einsum(equation, weight, x.reshape([x.shape[axis] for axis in own])) if is_whole else None
+    )
+
+
 def _spelt_out(equation: str, operands: Sequence[Rows]) -> tuple[list[str], str]:
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     if not arrow:
@@ -168,7 +190,12 @@ def _as_row_layer(
 
 
 def _runs(x: Symbol, size: int) -> list[Symbol]:
-    return [x.regroup(picks(np.arange(start, start + size))) for start in range(0, x.width, size)]
+    """Many are cut by halves, or each one's cotangent would be as wide as the whole."""
+    count = x.width // size
+    length = size if count <= 4 else size * -(-count // 2)
+    starts = range(0, x.width, length)
+    parts = [x.regroup(picks(np.arange(at, min(at + length, x.width)))) for at in starts]
+    return parts if count <= 4 else [run for part in parts for run in _runs(part, size)]
 
 
 def with_weight(x: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:

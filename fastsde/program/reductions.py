@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 
 from fastsde.errors import NotFusableError
+from fastsde.program import products
 from fastsde.program.functions import ELEMENTWISE
 from fastsde.program.indexing import whole_numbers
 from fastsde.program.rows import SUMMED, Rows, mixes_rows, picks, pointwise
 
 
 def _sum(input: Rows, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
+    if input.factors:
+        layer = products.sum_of_product(*input.factors, input.dimensions(dim), len(input.shape))
+        if layer is not None:
+            return layer.reshape(input.groups(dim, keepdim)[1])
     return input.sum(dim, keepdim)
 
 

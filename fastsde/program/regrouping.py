@@ -12,6 +12,10 @@ from fastsde.program.operations import Sources
 
 def regrouper(sources: Sources, width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
     """For tensors of `width` columns. Slices, transpositions and repeats are views."""
+    filled = [column for column, group in enumerate(sources) if group]
+    if filled and (margins := (filled[0], len(sources) - 1 - filled[-1])) != (0, 0):
+        inner = regrouper(sources[filled[0] : filled[-1] + 1], width, device)
+        return lambda x: torch.nn.functional.pad(inner(x), margins)
     fan_in = max(1, *map(len, sources))
     # A group is filled up from a column of zeros after the last.
     index = [i for group in sources for i in (*group, *[width] * (fan_in - len(group)))]

@@ -38,6 +38,8 @@ class Rows(Arithmetic):
     constant: Tensor | None = None
     # Known only of a call's own operands.
     is_boolean = False
+    # If it is the product of two tensors, whose sum may then be a layer.
+    factors: tuple[Rows, Rows] | None = None
 
     def __init__(self, symbol: Symbol, shape: Sequence[int], axis: int | None) -> None:
         self.shape, self.axis = tuple(shape), axis

@@ -212,6 +212,8 @@ def test_a_composite_is_fused_under_pytorchs_name(name):
 ROW_PRODUCTS = {
     "columns": lambda w, y: torch.einsum("bji,bj->bi", w, y),
     "rows": lambda w, y: (w @ y[..., None])[..., 0],
+    "by hand": lambda w, y: (w * y[:, None]).sum(-1),
+    "by hand, kept": lambda w, y: (y[..., None] * w).sum(1, keepdim=True)[:, 0],
     "transposed": lambda w, y: torch.bmm(y[:, None], w.mT)[:, 0],
     "two trials": lambda w, y: (y.view(len(y), 2, 12) @ w[:, :12]).view(len(y), 2, 24).sum(1),
     "low rank": lambda w, y: torch.einsum("bir,bjr,bj->bi", w[..., :12], w[..., 12:], y),
@@ -225,3 +227,20 @@ def test_a_matrix_for_each_row_is_read_in_place(product, backend):
     sde.own = nn.Parameter(torch.randn(5, 24, 24).double() / 5)
     assert "row_matmul" in str(fastsde.explain(sde, y0, [0, 1], method="euler", dt=0.5))
     assert_equals_torchsde(sde, y0, backend=backend)
+
+
+SUMS = {
+    "shared matrix": lambda w, y: (w[0] * y[:, None]).sum(2),
+    "one matrix for all": lambda w, y: (w[:1] * y[..., None]).sum(1),
+    "over the other axis": lambda w, y: (w * y[:, None]).sum(1),
+    "over both": lambda w, y: (w * y[:, None]).sum((1, 2))[:, None].sin() - y,
+    "many trials": lambda w, y: (y.view(len(y), 12, 2) @ w[0, :2, :3] @ w[1, :3, :2]).flatten(1),
+}
+
+
+@pytest.mark.parametrize("product", named(SUMS))
+@pytest.mark.parametrize("batch", [5, 24])
+def test_sums_of_products(product, batch):
+    sde, y0 = Custom(lambda s, t, y: product(s.own, y.tanh())), initial_state(batch, 24)
+    sde.own = nn.Parameter(torch.randn(batch, 24, 24).double() / 5)
+    assert_equals_torchsde(sde, y0, backend="cpu")

@@ -36,7 +36,7 @@ $(VENV)/.installed: $(BUILD_FILES) $(filter csrc/%,$(CXX_SOURCES)) | $(VENV)/.to
 	touch $@
 
 demo: install
-	$(BIN)/python -m fastsde train BasicMotions --drop 0.5 --overwrite --output demo.npz --plot demo.png
+	$(BIN)/python -m fastsde train BasicMotions --drop 0.5 --output demo.npz --plot demo.png
 
 bench: install
 	$(BIN)/pytest bench/test_speed.py --benchmark-only

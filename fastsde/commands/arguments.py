@@ -13,6 +13,9 @@ MODELS = ("ensemble", *SDES)
 _EXTRA = ("sktime", "sklearn", "pandas", "pyarrow", "tqdm", "matplotlib")
 _DATA = "an sktime data set's name, a .ts, .tsf, .tsv or .arff file, or a CSV or Parquet table"
 
+# These very objects stand for a name that the user has not chosen.
+DEFAULT_MODEL, DEFAULT_PICTURE = Path("model.npz"), Path("robustness.png")
+
 
 def _ranged(kind: type, least: float, limit: float, rule: str) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
@@ -104,7 +107,7 @@ def add_commands(commands: Any) -> None:
 def _add_train(commands: Any) -> None:
     train = _command(commands, "train", "train a classifier or a regressor, and save it")
     _add_data_to_learn(train, test_fraction=0.0)
-    _add_output(train, "the model's file (default: %(default)s)", Path("model.npz"))
+    _add_output(train, "the model's file (default: %(default)s)", DEFAULT_MODEL)
     train.add_argument(
         "--plot", type=Path, metavar="FILE", help="a picture of sample paths and learning curves"
     )
@@ -155,7 +158,7 @@ def _add_robustness(commands: Any) -> None:
     robustness.add_argument(
         "--plot",
         type=Path,
-        default=Path("robustness.png"),
+        default=DEFAULT_PICTURE,
         metavar="FILE",
         help="default: %(default)s",
     )
@@ -191,7 +194,6 @@ def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
 
 def _add_output(command: argparse.ArgumentParser, text: str, default: Path | None = None) -> None:
     command.add_argument("-o", "--output", type=Path, default=default, metavar="FILE", help=text)
-    command.add_argument("--overwrite", action="store_true", help="replace files that exist")
 
 
 def _add_data_to_learn(command: argparse.ArgumentParser, test_fraction: float) -> None:

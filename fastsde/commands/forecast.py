@@ -14,7 +14,6 @@ from fastsde.commands.outputs import (
     natural,
     printable,
     rounded,
-    still_free,
     write_table,
 )
 from fastsde.estimators import NeuralSDEForecaster
@@ -55,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     write_table(
         _table(contents, mean, lower, upper),
-        arguments.output and still_free(arguments.output, arguments),
+        arguments.output,
     )
 
     count = len(y.index.unique(0))
@@ -65,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
         from fastsde.commands.series_plots import draw_forecast
 
         title = f"{printable(Path(arguments.data).name)}: {arguments.coverage:.0%} intervals"
-        draw_forecast(y, mean, lower, upper, title, still_free(arguments.plot, arguments))
+        draw_forecast(y, mean, lower, upper, title, arguments.plot)
 
 
 def _split(

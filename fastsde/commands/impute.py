@@ -9,7 +9,7 @@ import pandas as pd
 
 from fastsde.commands import data, fitting
 from fastsde.commands.arguments import WINDOWED, given
-from fastsde.commands.outputs import check_places, printable, rounded, still_free, write_table
+from fastsde.commands.outputs import check_places, printable, rounded, write_table
 from fastsde.estimators import NeuralSDEImputer
 from fastsde.readers.channels import levels_of
 from fastsde.readers.panel import Contents
@@ -26,9 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Categories help to fill the others, and are written as they came.
     levels = [name for each in getattr(arguments, "categories", ()) for name in levels_of(each, X)]
     X, filled = X.drop(columns=levels), filled.drop(columns=levels)
-    write_table(
-        _table(contents, filled), arguments.output and still_free(arguments.output, arguments)
-    )
+    write_table(_table(contents, filled), arguments.output)
 
     count = int((X.isna() & filled.notna()).to_numpy().sum())
     summary = f"{count:,} of {X.size:,} values"
@@ -37,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         from fastsde.commands.series_plots import draw_imputation
 
         title = f"{printable(Path(arguments.data).name)}: {summary} filled"
-        draw_imputation(X, filled, title, still_free(arguments.plot, arguments))
+        draw_imputation(X, filled, title, arguments.plot)
 
 
 def _filled(X: pd.DataFrame, arguments: argparse.Namespace) -> pd.DataFrame:

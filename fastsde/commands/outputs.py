@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fastsde.commands.arguments import DEFAULT_MODEL, DEFAULT_PICTURE
 from fastsde.files import replacing
 from fastsde.readers.named import data_set_files
 from fastsde.readers.sources import PARQUET, is_file
@@ -47,24 +48,26 @@ def check_places(arguments: argparse.Namespace, *inputs: str | Path | None) -> N
             if error.strerror:
                 raise OSError(f"Cannot write {path}: {error.strerror}.") from error
             raise
-        if _is_taken(path, arguments):
+        if _is_taken(path):
+            option = "--output" if path == output else "--plot"
             raise FileExistsError(
-                f"Cannot write {path}: it exists. Pass --overwrite to replace it, or another name "
-                f"as {'--output' if path == output else '--plot'}."
+                f"Cannot write {path}: it exists. Pass {option} {path} to replace it, "
+                "or another name."
             )
 
 
-def still_free(path: Path, arguments: argparse.Namespace) -> Path:
+def still_free(path: Path) -> Path:
     """`path`, or a name beside it if another command has taken it since it was checked."""
-    if not _is_taken(path, arguments):
+    if not _is_taken(path):
         return path
     other = path.with_name(f"{uuid.uuid4().hex[:6]}-{path.name}")
     warnings.warn(f"{path} has been written meanwhile, so this goes to {other}.", stacklevel=1)
     return other
 
 
-def _is_taken(path: Path, arguments: argparse.Namespace) -> bool:
-    return not arguments.overwrite and path.exists() and path.stat().st_size > 0
+def _is_taken(path: Path) -> bool:
+    """Only a file that the user has named may be replaced."""
+    return (path is DEFAULT_MODEL or path is DEFAULT_PICTURE) and path.exists()
 
 
 def as_text(value: object) -> object:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fastsde.commands import data, scores
 from fastsde.commands.arguments import READING, given
-from fastsde.commands.outputs import check_places, natural, still_free, write_table
+from fastsde.commands.outputs import check_places, natural, write_table
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor, load
 
 
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         names = [f"p({name})" for name in estimator.classes_]
         table = table.join(pd.DataFrame(chances.round(6), columns=names))
     order = sorted(table.index, key=lambda row: natural(str(examples.ids[row])))
-    write_table(table.loc[order], arguments.output and still_free(arguments.output, arguments))
+    write_table(table.loc[order], arguments.output)
 
     if examples.y is not None and examples.is_regression == is_regression:
         value = scores.score(estimator, examples, table["prediction"].to_numpy())

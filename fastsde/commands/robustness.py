@@ -42,6 +42,6 @@ def run(arguments: argparse.Namespace) -> None:
     table = cells.unstack("model")[models].rename(index=lambda rate: f"{100 * rate:g}%")
     print(title, table.reset_index().to_string(index=False), sep="\n")
     if arguments.output:
-        write_table(runs, still_free(arguments.output, arguments))
-    draw_robustness(summary, metric, title, path := still_free(arguments.plot, arguments))
+        write_table(runs, arguments.output)
+    draw_robustness(summary, metric, title, path := still_free(arguments.plot))
     print(f"Saved the plot as {printable(path)}.")

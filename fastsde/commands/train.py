@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Trained {model}{f' for {epochs} epochs' * (kind != 'ensemble')} in {seconds:.1f} s.")
     if estimator.static_channels_:
         print(f"Static, with one value for each series: {_names(estimator.static_channels_)}.")
-    path = still_free(arguments.output, arguments)
+    path = still_free(arguments.output)
     save(estimator, path, metadata={"reading": given(arguments, LASTING)})
     print(f"Saved the model as {printable(path)}.")
 
@@ -44,10 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         from fastsde.commands.plots import draw_training
 
-        draw_training(
-            estimator, test or training, title, path := still_free(arguments.plot, arguments)
-        )
-        print(f"Saved sample paths and learning curves as {printable(path)}.")
+        draw_training(estimator, test or training, title, arguments.plot)
+        print(f"Saved sample paths and learning curves as {printable(arguments.plot)}.")
 
 
 def _describe(examples: data.Examples) -> str:

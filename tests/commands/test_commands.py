@@ -22,7 +22,7 @@ from tests.commands.running import TINY, runner
 
 ROOT = Path(__file__).parents[2]
 SMALL = "--hidden-channels 4 --max-epochs 1 --max-steps 4 --quiet"
-BRIEF = f"--model lnsde {SMALL} --overwrite"
+BRIEF = f"--model lnsde {SMALL} -o model.npz"
 LABELS = ("=1+1", r"_$\up$")
 IDS = ["007", "@SUM(A1)", "-5", *(f"s{number}" for number in range(13))]
 
@@ -102,9 +102,9 @@ def test_regression_with_dates(run):
     data["label"] = 100 + 10 * data.groupby("id")["level"].transform("mean")
     data["time"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(data["time"], "D")
     data.to_csv("sizes.csv", index=False)
-    assert "Pass --regression" in run("train sizes.csv --overwrite", 1).err
+    assert "Pass --regression" in run("train sizes.csv -o model.npz", 1).err
     out = run(
-        "train sizes.csv --regression --test-fraction 0.25 --plot p.png --quiet --overwrite"
+        "train sizes.csv --regression --test-fraction 0.25 --plot p.png --quiet -o model.npz"
     ).out
     assert "12 training series" in out
     assert float(re.search(r"Test RMSE on 4 series: (\S+)", out)[1]) < 5
@@ -161,7 +161,7 @@ def test_static_covariates_and_categories(run):
     frame = table().drop(columns="level").assign(age=lambda rows: rows["id"].str.len())
     frame["ward"] = frame["label"].map({LABELS[0]: "east", LABELS[1]: "west"})
     frame.to_csv("wards.csv", index=False)
-    out = run("train wards.csv --categories ward --quiet --overwrite").out
+    out = run("train wards.csv --categories ward --quiet -o model.npz").out
     assert "one value for each series: age, ward=east, ward=west." in out
     frame[frame["ward"] == "west"].to_csv("west.csv", index=False)
     assert run("predict model.npz west.csv").err.endswith("accuracy: 1.000\n")
@@ -172,7 +172,7 @@ def test_the_demo_trains_on_one_split_and_tests_on_the_other(run, monkeypatch):
     demo = re.search(r"demo: install\n.* fastsde (.*) --plot", (ROOT / "Makefile").read_text())[1]
     scored, report = [], scores.report
     monkeypatch.setattr(scores, "report", lambda *each: scored.append(each[-1]) or report(*each))
-    out = run(f"{demo} {BRIEF}").out
+    out = run(f"{demo} --model lnsde {SMALL}").out
     assert "40 training series of 100 times, 4 classes, 50% missing" in out
     assert re.search(r"Test accuracy on 40 series, with 50% of the values dropped: \d\.\d{3}", out)
     seen = scored[0].X.notna()
@@ -210,26 +210,28 @@ def test_only_a_named_model_is_the_papers(run):
     ("command", "name"),
     [
         ("train data.csv", "model.npz"),
-        ("train data.csv -o new.npz --plot old.png", "old.png"),
         ("robustness data.csv", "robustness.png"),
-        ("predict model.npz data.csv -o old.csv", "old.csv"),
-        ("forecast data.csv --steps 1 -o model.npz", "model.npz"),
-        ("impute data.csv -o old.csv", "old.csv"),
     ],
 )
 def test_no_file_is_replaced_unasked(run, command, name):
-    for old in ("old.png", "robustness.png", "old.csv"):
-        Path(old).write_text("precious")
+    Path("robustness.png").write_text("precious")
     before = files()
-    assert f"Cannot write {name}: it exists. Pass --overwrite" in run(command, 1).err
+    assert f"Cannot write {name}: it exists. Pass --" in run(command, 1).err
     assert files() == before
 
 
+def test_a_file_that_is_named_is_replaced(run):
+    Path("old.csv").write_text("stale")
+    run("predict model.npz data.csv -o old.csv")
+    assert Path("old.csv").read_text() == run("predict model.npz data.csv").out
+
+
 def test_a_model_saved_during_training_is_kept(run, monkeypatch):
-    fit = fitting.fit
-    monkeypatch.setattr(fitting, "fit", lambda *a: Path("m.npz").write_text("theirs") and fit(*a))
-    out = run(f"train data.csv -o m.npz --model lnsde {SMALL}").out
-    assert Path("m.npz").read_text() == "theirs"
+    fit, path = fitting.fit, Path("model.npz")
+    path.unlink()
+    monkeypatch.setattr(fitting, "fit", lambda *a: path.write_text("theirs") and fit(*a))
+    out = run(f"train data.csv --model lnsde {SMALL}").out
+    assert path.read_text() == "theirs"
     assert load(re.search(r"Saved the model as (.*)\.", out)[1]).hidden_channels == 4
 
 
@@ -299,8 +301,10 @@ def test_a_mistake_is_one_line_before_any_training(run, monkeypatch, command, st
     for kind in (NeuralSDEClassifier, NeuralSDEForecaster):
         monkeypatch.setattr(kind, "fit", lambda *_, **__: pytest.fail("Training started."))
     os.symlink("data.csv", "link.csv")
+    if command.startswith("train"):
+        Path("model.npz").unlink()
     before = files()
-    err = run(f"{command} --overwrite", status).err
+    err = run(command, status).err
     assert re.fullmatch(rf"fastsde: error: .*{re.escape(message)}.*\n", err)
     assert files() == before
 

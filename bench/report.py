@@ -98,7 +98,8 @@ def main(path: Path) -> None:
     limit, machine = results.limit(), run["machine_info"]
     assert limit is not None
     packages = ", ".join(
-        f"{name} {version(name)}" for name in ("torch", "torchsde", "jax", "diffrax")
+        f"{name} {version(name)}"
+        for name in ("torch", "torchsde", "torchdiffeq", "torchcde", "jax", "diffrax")
     )
     hardware = (
         f"{machine['cpu']['brand_raw']}, {limit['threads']} threads, "

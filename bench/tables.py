@@ -7,6 +7,7 @@ Result = dict[str, Any]
 
 NAMES = {
     "torchsde": "torchsde",
+    "original": "torchdiffeq or torchcde",
     "loop": "PyTorch loop",
     "compiled": "torch.compile",
     "jax": "JAX scan",
@@ -66,6 +67,7 @@ class Results:
                 "habits"
             ),
             "Heston and jumps: times faster than each peer": self._ratios("simulation"),
+            "odeint and cdeint, training step: times faster": self._ratios("ordinary"),
             "Outside the kernel, in a warm training step on motions": self._host(),
             "Share of the processor's peak": self._share_of_limit(),
             "Seconds for the first training step, compilation included": self._first_calls(),

@@ -19,7 +19,8 @@ from torchsde import (
 from fastsde.backends.tape_memory import set_tape_budget
 from fastsde.brownian import BrownianInterval, BrownianTree, brownian_interval_like
 from fastsde.errors import FallbackWarning, KernelUnavailableError, NotFusableError
-from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
+from fastsde.models import GSDE, LNSDE, LSDE, NeuralCDE, NeuralODE, NeuralSDE
+from fastsde.models.spline import CubicSpline
 from fastsde.ode.cdeint import cdeint
 from fastsde.ode.odeint import odeint, odeint_adjoint
 from fastsde.patching import patch
@@ -47,8 +48,11 @@ __all__ = [
     "BrownianInterval",
     "BrownianPath",
     "BrownianTree",
+    "CubicSpline",
     "FallbackWarning",
     "KernelUnavailableError",
+    "NeuralCDE",
+    "NeuralODE",
     "NeuralSDE",
     "NotFusableError",
     "ReverseBrownian",

@@ -97,18 +97,18 @@ class ControlledSDE(nn.Module):
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}.")
 
-        zeta_inputs = (
-            2 * frequencies * self._drift_sees_time
-            + hidden_channels
-            + input_channels * bool(control)
-        )
         self.initial = nn.Linear(input_channels, hidden_channels)
         # The first layer is the paper's zeta.
-        self.drift_layers = self._layers(zeta_inputs, num_layers)
+        self.drift_layers = self._drift_network()
         self._path: ControlPath | None = None
 
-    def _layers(self, inputs: int, hidden_layers: int) -> nn.ModuleList:
-        widths = [inputs, *[self.inner_channels] * hidden_layers, self.hidden_channels]
+    def _drift_network(self) -> nn.ModuleList:
+        time_code = 2 * self.frequencies * self._drift_sees_time
+        path = self.input_channels * bool(self.control)
+        return self._layers(time_code + self.hidden_channels + path, self.num_layers)
+
+    def _layers(self, inputs: int, hidden_layers: int, columns: int = 1) -> nn.ModuleList:
+        widths = [inputs, *[self.inner_channels] * hidden_layers, self.hidden_channels * columns]
         return nn.ModuleList(nn.Linear(a, b) for a, b in itertools.pairwise(widths))
 
     def _network(self, layers: nn.ModuleList, inputs: Sequence[Rows]) -> Rows:

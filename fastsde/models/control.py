@@ -51,38 +51,42 @@ class ControlPath(NamedTuple):
         grid.check_increasing(times, "times")
         return ControlPath(coeffs, grid.on_device(times, coeffs.device))
 
-    def evaluate(self, t: Tensor, z: Rows) -> Rows:
-        """X(t), for the rows of z. Past either end, the nearest cubic carries on."""
+    def evaluate(self, t: Tensor, z: Rows, is_slope: bool = False) -> Rows:
+        """X(t) or dX/dt, for the rows of z. Past either end, the nearest cubic carries on."""
         t = t if t.device == self.times.device else moved(t, self.times.device)
         if isinstance(z, Symbol) and 2 in (t.dim(), self.times.dim()):
-            return z.tracer.table(_by_step_and_row(t, self.times, self.coeffs), True, True)
+            table = _by_step_and_row(t, self.times, self.coeffs, is_slope)
+            return z.tracer.table(table, True, True)
         if self.times.dim() == 2:
-            return _by_row(t, self.times, self.coeffs).to(z.dtype)
+            return _by_row(t, self.times, self.coeffs, is_slope).to(z.dtype)
         interval = torch.bucketize(t, self.times[1:-1])
         s = t - self.times[interval]
         if isinstance(z, Symbol):
             square = s * s
-            basis = torch.stack([torch.ones_like(s), s, square / 2, square * s / 3], -1)
+            powers = [s, square] if is_slope else [s, square / 2, square * s / 3]
+            basis = torch.stack([torch.ones_like(s), *powers], -1)
             terms = column_blocks(self.coeffs, (self.coeffs.shape[-1] // 4,) * 4)
-            return z.tracer.lookup(interval, basis[:, None], terms)
-        return _cubic(self.coeffs[:, interval].to(z.dtype), s)
+            return z.tracer.lookup(interval, basis[:, None], terms[is_slope:])
+        return _cubic(self.coeffs[:, interval].to(z.dtype), s, is_slope)
 
 
-def _cubic(coeffs: Tensor, s: Tensor) -> Tensor:
+def _cubic(coeffs: Tensor, s: Tensor, is_slope: bool) -> Tensor:
     a, b, two_c, three_d = coeffs.chunk(4, -1)
+    if is_slope:
+        return b + (two_c + three_d * s) * s
     return a + (b + (two_c / 2 + three_d * (s / 3)) * s) * s
 
 
-def _by_row(t: Tensor, times: Tensor, coeffs: Tensor) -> Tensor:
+def _by_row(t: Tensor, times: Tensor, coeffs: Tensor, is_slope: bool) -> Tensor:
     """X at one t on each row's own knots, in operations that capture can fuse."""
     inner = times[:, 1:-1]
     interval = ((inner < t) & (inner < times[:, -1:])).sum(1, keepdim=True)
     own = coeffs.gather(1, interval[..., None].expand(-1, -1, coeffs.shape[2]))[:, 0]
-    return _cubic(own, (t - times.gather(1, interval)).to(coeffs.dtype))
+    return _cubic(own, (t - times.gather(1, interval)).to(coeffs.dtype), is_slope)
 
 
 @as_one_call
-def _by_step_and_row(t: Tensor, times: Tensor, coeffs: Tensor) -> Tensor:
+def _by_step_and_row(t: Tensor, times: Tensor, coeffs: Tensor, is_slope: bool) -> Tensor:
     """(steps, batch, channels), for t (steps,) or (steps, batch) and either kind of `times`."""
     batch, intervals = coeffs.shape[:2]
     t, times = t.reshape(len(t), -1).T.expand(batch, -1), times.expand(batch, -1)
@@ -94,4 +98,6 @@ def _by_step_and_row(t: Tensor, times: Tensor, coeffs: Tensor) -> Tensor:
     places = interval.T + torch.arange(batch, device=t.device) * intervals
     own = coeffs.flatten(0, 1).index_select(0, places.flatten()).to(dtype)
     a, b, two_c, three_d = own.unflatten(0, places.shape).chunk(4, -1)
+    if is_slope:
+        return b.addcmul(two_c.addcmul(three_d, s), s)
     return a.addcmul(b.addcmul(two_c.addcmul(three_d, s, value=2 / 3), s, value=0.5), s)

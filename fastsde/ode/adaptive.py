@@ -15,9 +15,14 @@ from torch import Tensor
 from fastsde.ode.control import Controller
 from fastsde.ode.stepper import Stepper
 from fastsde.ode.times import Times
+from fastsde.precision import without_autocast
 from fastsde.schemes.dopri5 import DENSE_PARTS, dense_weights
 from fastsde.schemes.runge_kutta import nudged
+from fastsde.single_thread import one_thread
 from fastsde.solver import grid
+
+# The outputs within so many steps are one matrix product.
+_STEPS_PER_PRODUCT = 16
 
 
 class _Point(NamedTuple):
@@ -119,17 +124,25 @@ class Search:
         return torch.cat(parts) if jumps else parts[0]
 
     def _interpolated(self, dense: Tensor, ends: list[int]) -> Tensor:
-        t, y0 = self._t, self._y0
-        times, at = self._times(self._points), torch.tensor(ends)
-        outputs = t.tensor[1:].cpu() if t.has_gradient else torch.from_numpy(t.values[1:])
-        t0 = times[at - 1]
-        dt = times[at] - t0
-        weights = torch.stack(dense_weights((outputs - t0) / dt, dt)).to(y0)[..., None, None]
-        parts = dense.chunk(DENSE_PARTS, -1)
-        if len(dense) < len(ends):
-            index = torch.from_numpy(np.unique(ends, return_inverse=True)[1]).to(y0.device)
-            parts = tuple(part.index_select(0, index) for part in parts)
-        change = weights[0] * parts[1]
-        for weight, part in zip(weights[1:], parts[2:], strict=True):
-            change = torch.addcmul(change, weight, part)
-        return torch.cat([y0[None], parts[0] + change])
+        """`dense` has an entry for each distinct one of `ends`."""
+        t, y0, at = self._t, self._y0, np.array(ends)
+        times: Any = self._times(self._points)
+        # NumPy is much the quicker on so few numbers.
+        times, outputs = (times, t.tensor.cpu()) if t.has_gradient else (times.numpy(), t.values)
+        dt = times[at] - times[at - 1]
+        columns = dense_weights((outputs[1:] - times[at - 1]) / dt, dt)
+        weights = torch.stack(list(map(torch.as_tensor, columns)), 1)[:, None]
+        index = np.unique(at, return_inverse=True)[1]
+        parts = dense.unflatten(2, (DENSE_PARTS, -1)).transpose(1, 2).flatten(2)
+        firsts = range(0, len(dense), _STEPS_PER_PRODUCT)
+        cuts = itertools.pairwise(np.searchsorted(index, [*firsts, len(dense)]))
+        results = [y0.reshape(1, -1)]
+        for first, (a, b), some in zip(firsts, cuts, parts.split(_STEPS_PER_PRODUCT), strict=True):
+            own = index[a:b] - first
+            is_own = torch.from_numpy(own[:, None, None] == np.arange(len(some))[:, None])
+            start, slopes = some.split([1, DENSE_PARTS - 1], 1)
+            start = start.flatten(1).index_select(0, torch.from_numpy(own).to(y0.device))
+            matrix = (weights[a:b] * is_own).flatten(1).to(y0)
+            with without_autocast(y0), one_thread():
+                results.append(torch.addmm(start, matrix, slopes.flatten(0, 1)))
+        return torch.cat(results).view(-1, *y0.shape)

@@ -35,6 +35,7 @@ def cdeint(
     Args:
         X: Anything whose `derivative(t)` gives (..., channels), such as a `CubicSpline`.
         func: Gives (..., hidden, channels). If it has `prod(t, z, dXdt)`, that is called instead.
+        t: With fixed steps it may be (points, batch): each row's own times, as for `sdeint`.
         adjoint: Whether to solve as `odeint_adjoint` does, or as `odeint`.
         backend: "torchdiffeq" takes `odeint`'s methods and arguments, and "torchsde" takes
             `sdeint`'s. One of `odeint`'s own backends, such as "cpu", is passed on to it.

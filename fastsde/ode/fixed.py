@@ -12,9 +12,12 @@ from torch import Tensor
 from fastsde.device_tables import keep, recall
 from fastsde.ode.stepper import Stepper
 from fastsde.ode.times import Times
+from fastsde.own_times import grid as own_times
 from fastsde.solver import grid, pieces
 from fastsde.solver.grid import Grid
 from fastsde.torch_internals import is_transformed
+
+NEED_SHARED_TIMES = "need times that all rows share. Use a 1-D t, or solve each row alone."
 
 
 class Options(NamedTuple):
@@ -38,8 +41,7 @@ def steps_for(t: Times, options: Options, f: Any, y0: Any) -> Grid:
         if (ends != wanted).any():
             raise ValueError(f"The constructed grid runs over {ends}, but t runs over {wanted}.")
         return _placed(own.tensor, own.values, t)
-    if size is not None and not 0 < float(size := _number(size)) < math.inf:
-        raise ValueError(f"step_size must be positive and finite, not {float(size)}.")
+    size = _checked(size)
     if t.has_gradient or isinstance(size, Tensor) or is_transformed():
         return _placed(*_evenly(t, size), t)
     key = (Options, t.values.tobytes(), t.tensor.dtype, size, torch.is_inference_mode_enabled())
@@ -50,8 +52,20 @@ def steps_for(t: Times, options: Options, f: Any, y0: Any) -> Grid:
     return steps.to(t.device)
 
 
-def _number(size: Any) -> Any:
-    return size if getattr(size, "requires_grad", False) else float(size)
+def own_steps_for(t: Tensor, options: Options, y0: Tensor) -> own_times.OwnTimes:
+    """For t of shape (points, batch)."""
+    if options.grid_constructor or options.interp != "linear":
+        raise ValueError(f"grid_constructor and interp {NEED_SHARED_TIMES}")
+    on_host = own_times.on_host(t, y0, "t")
+    return own_times.own_times(on_host, _checked(options.step_size), y0, y0.device, "t", True)
+
+
+def _checked(size: Any) -> Any:
+    if size is None:
+        return None
+    if not 0 < (value := float(size.detach() if isinstance(size, Tensor) else size)) < math.inf:
+        raise ValueError(f"step_size must be positive and finite, not {value}.")
+    return size if getattr(size, "requires_grad", False) else value
 
 
 def _evenly(t: Times, size: Any) -> tuple[Tensor, np.ndarray]:
@@ -82,8 +96,7 @@ def _placed(times: Tensor, values: np.ndarray, t: Times) -> Grid:
 def solve(
     stepper: Stepper, steps: Grid, t: Times, interp: str, before_step: Callable[..., Any] | None
 ) -> Tensor:
-    problem = stepper.problem
-    y0 = problem.y0.to(problem.dtype)
+    problem, (y0,) = stepper.problem, stepper.first_states()
 
     def trajectory(steps: Grid) -> Tensor:
         if not before_step:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsde.brownian.seeding import as_seed
 from fastsde.errors import NotFusableError
 from fastsde.ode import adaptive, control, fixed
 from fastsde.ode.packing import Drift, Packing, State
 from fastsde.ode.stepper import METHODS, Ordinary, OrdinaryProblem, Stepper, scheme_for
 from fastsde.ode.times import Times
+from fastsde.own_times import solving as own_times
 from fastsde.precision import working_dtype
 from fastsde.schemes.runge_kutta import nudged
 from fastsde.solver import adjoint, grid, problem
@@ -43,7 +43,7 @@ def odeint(
 
     Args:
         y0: A tensor of any shape, or a tuple of them, for which the result is a tuple too.
-        t: Increasing or decreasing.
+        t: Increasing or decreasing. With fixed steps it may be (points, batch), as for `sdeint`.
         method: "dopri5", which is the default and adapts its steps; or "euler", "midpoint" or
             "rk4", which step through t, or by `options={"step_size": ...}`.
         event_fn: Not implemented.
@@ -113,7 +113,15 @@ def solve(
     problem.check_backend(backend)
     packing = Packing.of(y0)
     parts = y0 if isinstance(y0, tuple) else (y0,)
-    times = Times.checked(t, parts[0].device)
+    if is_own := isinstance(t, Tensor) and t.dim() == 2:
+        if any(part.shape[:1] != t.shape[1:] for part in parts):
+            shapes = ", ".join(str(tuple(part.shape)) for part in parts)
+            raise ValueError(
+                f"t has shape {tuple(t.shape)} and the state {shapes}. t must be 1-D, or "
+                "(points, batch) for each row's own times, with the batch first in the state."
+            )
+        packing = packing._replace(rows=t.shape[1])
+    times = t if is_own else Times.checked(t, parts[0].device)
     if len(t) == 1 or not any(part.numel() for part in parts):
         same = tuple(part.expand(len(t), *part.shape).clone() for part in parts)
         return same if packing.is_tuple else same[0]
@@ -126,7 +134,7 @@ def solve(
     if not is_adjoint:
         return packing.unpacked(run(rows))
     trajectory, _ = adjoint.with_parameters(
-        equation, adjoint_params, lambda states: (run(states[0]), []), [rows], [times.tensor]
+        equation, adjoint_params, lambda states: (run(states[0]), []), [rows], [t]
     )
     return packing.unpacked(trajectory)
 
@@ -134,7 +142,7 @@ def solve(
 def integrate(
     equation: Equation,
     packing: Packing,
-    t: Times,
+    t: Times | Tensor,
     method: str,
     options: Options,
     tolerances: tuple[Any, Any],
@@ -142,18 +150,27 @@ def integrate(
     y0: Tensor,
     is_adjoint: bool = False,
     is_controlled: bool = False,
-    seed: int | None = None,
 ) -> Tensor:
-    """The trajectory of y0's rows."""
-    is_adaptive, dtype = method == "dopri5", working_dtype(y0.dtype)
+    """The trajectory of y0's rows. A tensor t is (points, batch): each row's own times."""
+    is_adaptive, dtype, own = method == "dopri5", working_dtype(y0.dtype), None
     chosen: Any = _chosen(control.Options if is_adaptive else fixed.Options, method, options)
     callbacks = {} if is_controlled else _callbacks(equation.owner, packing, method)
-    if is_adaptive:
-        controller = control.Controller(chosen, *tolerances, packing, y0.to(dtype), t.sign)
-        # Capture need only know that there are steps to come.
-        steps = grid.Grid(t.tensor, t.tensor, t.tensor)
+    if isinstance(t, Tensor):
+        if is_adaptive or callbacks:
+            what = "Unlike rk4's, the steps of dopri5" if is_adaptive else "Callbacks"
+            raise ValueError(f"{what} {fixed.NEED_SHARED_TIMES}")
+        own = fixed.own_steps_for(t, chosen, y0)
+        steps, start, sign, has_gradient = own.grid, own.starts[0], 1, False
     else:
-        steps = fixed.steps_for(t, chosen, equation.owner, _given(chosen, packing, y0))
+        if is_adaptive:
+            controller = control.Controller(chosen, *tolerances, packing, y0.to(dtype), t.sign)
+            # Capture need only know that there are steps to come.
+            steps = grid.Grid(t.tensor, t.tensor, t.tensor)
+        else:
+            given = packing.unpacked(y0) if chosen.grid_constructor else None
+            steps = fixed.steps_for(t, chosen, equation.owner, given)
+        start, sign = steps.times[0], t.sign
+        has_gradient = t.has_gradient or (steps.times.requires_grad and torch.is_grad_enabled())
     perturb = not is_adaptive and bool(chosen.perturb)
     task = OrdinaryProblem(
         equation,
@@ -161,26 +178,24 @@ def integrate(
         y0,
         steps,
         None,
-        as_seed(seed, y0.device),
+        None,
         dtype,
         save_memory=is_adjoint,
         method=method,
         control=problem.Control(0, *tolerances, 0) if is_adaptive else None,
         time_like=None if dtype == y0.dtype else y0.new_empty(()),
+        own=own,
     )
-    start = nudged(steps.times[0], t.sign, dtype.to_real()) if perturb else steps.times[0]
-    has_gradient = t.has_gradient or (steps.times.requires_grad and torch.is_grad_enabled())
+    start = nudged(start, sign, dtype.to_real()) if perturb else start
     stepper = Stepper(task, backend, start, _obstacle(has_gradient, callbacks), is_controlled)
-    if is_adaptive:
+    if isinstance(t, Tensor):
+        trajectory = own_times.solve(stepper, task)[0]
+    elif is_adaptive:
         trajectory = adaptive.Search(stepper, t, controller, callbacks).solve()
     else:
         trajectory = fixed.solve(stepper, steps, t, chosen.interp, callbacks.get("callback_step"))
     stepper.finish()
     return trajectory.to(y0.dtype)
-
-
-def _given(options: fixed.Options, packing: Packing, y0: Tensor) -> State | None:
-    return packing.unpacked(y0) if options.grid_constructor else None
 
 
 def _chosen(kind: Any, method: str, options: Options) -> Any:

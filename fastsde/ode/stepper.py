@@ -60,7 +60,7 @@ class OrdinaryProblem(Problem):
 
 
 class Stepper:
-    """Capture's call of f is the solve's own first one, unless the caller wants a spare call."""
+    """Capture's call of f is taken back, or else stands for the solve's own first one."""
 
     def __init__(
         self,
@@ -70,29 +70,41 @@ class Stepper:
         obstacle: NotFusableError | None,
         makes_spare_call: bool,
     ) -> None:
-        """`start` is the time at which the scheme first calls f."""
-        self.problem, self._backend, self._start = problem, backend, start
-        self._is_refused = False
-        self._inner: Any = None
+        """`start` is the time at which the scheme first calls f.
+
+        `makes_spare_call`: there is to be one call before that.
+        """
+        self.problem, self._start = problem, start
         equation, y0 = problem.equation, problem.y0
+        refusals = self._refusals = list[NotFusableError]()
+
+        # Not a method: a cycle would keep the solve's tensors until the next collection.
+        def refuse(error: NotFusableError) -> None:
+            refusals.append(error)
+            report(equation.owner, backend, error, "Solving step by step")
+
         if isinstance(equation, Ordinary):
             equation.start = start.to(y0.dtype.to_real(), copy=True)
         if obstacle:
-            self._refuse(obstacle)
-            self._inner = Stepwise(problem, 0)
-        else:
-            self._inner = run.stepper_for(
-                problem, lambda _: Fused(problem, 0, backend), self._refuse, backend == "auto"
+            refuse(obstacle)
+        self._inner: Any = (
+            Stepwise(problem, 0)
+            if obstacle
+            else run.stepper_for(
+                problem, lambda _: Fused(problem, 0, backend), refuse, backend == "auto"
             )
-        self._watcher = getattr(self._inner, "watcher", None)
+        )
+        self._watcher = watcher = getattr(self._inner, "watcher", None)
         self._noise = Noise(problem, True, is_needed=False)
-        self._slope: Tensor | None = getattr(equation, "slope", None)
+        # The result of capture's call, if that has had effects which cannot be taken back.
+        self._slope: Tensor | None = None
         if makes_spare_call:
-            self.first_slope()
-
-    def _refuse(self, error: NotFusableError) -> None:
-        self._is_refused = True
-        report(self.problem.equation.owner, self._backend, error, "Solving step by step")
+            if not watcher:
+                self.first_slope()
+        elif watcher and (refusals or not watcher.is_settled) and not problem.own:
+            self._slope = getattr(equation, "slope", None)
+        else:
+            self.take_back_calls(1)
 
     @property
     def prefers_two_passes(self) -> bool:
@@ -108,7 +120,7 @@ class Stepper:
         """A real call, outside any step."""
         problem = self.problem
         function = problem.equation.functions["f"]
-        if self._watcher and not self._is_refused:
+        if self._watcher and not self._refusals:
             function = functools.partial(self._watcher.call_unrecorded, function)
         slope: Tensor = function(t.to(problem.y0.dtype.to_real()), y.to(problem.y0.dtype))
         return slope.to(problem.dtype)
@@ -118,7 +130,10 @@ class Stepper:
         if self._watcher:
             self._watcher.count(["f"], -calls)
 
-    def advance(self, grid: Grid, states: Sequence[Tensor]) -> Solution:
+    def first_states(self) -> list[Tensor]:
+        return [self.problem.y0.to(self.problem.dtype)]
+
+    def advance(self, grid: Grid, states: Sequence[Tensor], noise: Any = None) -> Solution:
         solution: Solution = self._inner.advance(grid, states, self._noise)
         return solution
 
@@ -143,10 +158,7 @@ class Stepper:
         """The trajectory of a scheme with fixed steps, from the start of the solve."""
         if self._slope is None:
             return self.advance(grid, [y0])[0]
-        if self._watcher and self._watcher.is_settled and not self._is_refused:
-            self.take_back_calls(1)
-            return self.advance(grid, [y0])[0]
-        # That call has had its effects, so the first step goes on from it.
+        # The first step goes on from capture's call.
         slopes = [self.first_slope()]
         functions = {"f": lambda t, y: slopes.pop() if slopes else self.f(t, y)}
         take = Stepwise(self.problem, 0).take_steps
@@ -154,9 +166,9 @@ class Stepper:
         if grid.steps == 1:
             return first
         rest = self.advance(grid.piece(1, grid.steps), states)[0]
-        if self._is_refused:
+        if self._refusals:
             return torch.cat([first, rest[1:]])
-        # They were harmless. With the kernel's first step, all solves give the same bits.
+        # Its effects were harmless. With the kernel's first step, all solves give the same bits.
         return self.advance_again(grid, [y0])[0]
 
     def finish(self) -> None:

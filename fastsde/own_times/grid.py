@@ -104,10 +104,18 @@ def check_values(values: np.ndarray, name: str = "ts") -> None:
         )
 
 
-def own_times(ts: Tensor, dt: Any, y0: Tensor, device: torch.device, name: str = "ts") -> OwnTimes:
+def own_times(
+    ts: Tensor,
+    dt: Any,
+    y0: Tensor,
+    device: torch.device,
+    name: str = "ts",
+    multiplies: bool = False,
+) -> OwnTimes:
     """Each row's steps of `dt` or, if that is None, one step for each of its intervals.
 
     `ts` comes from `on_host`, and `device` is where f and g are to get their times.
+    `multiplies`: the times are t0 + i * dt, as in torchdiffeq, and not a running sum.
     """
     if isinstance(dt, Tensor):
         if dt.requires_grad:
@@ -115,12 +123,13 @@ def own_times(ts: Tensor, dt: Any, y0: Tensor, device: torch.device, name: str =
         ts = ts.to(torch.promote_types(ts.dtype, dt.dtype))
     dt = None if dt is None else grid.check_step_size(dt)
     signature = grid.signature_of(ts.flatten())
-    key = signature and (signature, ts.shape, dt, y0.shape, y0.dtype, y0.device, device)
+    key = signature and (signature, ts.shape, dt, y0.shape, y0.dtype, y0.device, device, multiplies)
     if key and (known := device_tables.recall(key)):
         return known
     values = np.ascontiguousarray(grid.values_of(ts).reshape(ts.shape).T)
     check_values(values, name)
-    times = values if dt is None else _accumulate(values[:, 0], values[:, -1], dt)
+    spaced = _multiples if multiplies else _accumulate
+    times = values if dt is None else spaced(values[:, 0], values[:, -1], dt)
     _check_size(times.shape[1] - 1, len(times))
     steps = grid.after_each(torch.from_numpy(times.T.copy()))._replace(signature=key and (key,))
     starts = grid.on_device(steps.times[0], device)
@@ -157,6 +166,16 @@ def _accumulate(first: np.ndarray, last: np.ndarray, dt: float) -> np.ndarray:
         times = more if times.shape[1] == 1 else np.concatenate([times, more[:, 1:]], 1)
     steps = (times < last).any(0).sum()
     return np.minimum(times[:, : steps + 1], last)
+
+
+def _multiples(first: np.ndarray, last: np.ndarray, dt: float) -> np.ndarray:
+    """(batch, steps + 1)"""
+    size = first.dtype.type(dt)
+    steps = np.maximum(np.ceil((last - first) / size + 1) - 1, first < last)[:, None]
+    _check_size(steps.max(initial=0), len(first))
+    counts = np.arange(steps.max(initial=0) + 1, dtype=first.dtype)
+    times = np.minimum(counts * size + first[:, None], last[:, None])
+    return np.where(counts < steps, times, last[:, None])
 
 
 def _outputs(times: np.ndarray, wanted: np.ndarray, y0: Tensor) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class RowByRow(Stepwise):
                 return a.where(moves[step].view(-1, *[1] * (a.dim() - 1)), b)
 
             increments: Sequence[Any] = [table[step].clone() for table in tables]
-            if not tables:
+            if not tables and self.channels:
                 second = draws[1](step) if scheme.needs_dU else None
                 increments = brownian.from_normals(draws[0](step), second, dt[step])
             this = Step(t0[step], t1[step], dt[step], *increments)

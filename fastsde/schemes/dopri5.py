@@ -6,9 +6,9 @@ Its states are what dense output needs of the latest step, then y, f at y, and t
 import functools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from fastsde.schemes.base import Field, Rows, Step
 from fastsde.schemes.runge_kutta import nudged
@@ -53,7 +53,7 @@ def dopri5(
     return dense, after, slopes[-1], _combined(_ERROR, slopes) * dt
 
 
-def dense_weights(x: Tensor, dt: Tensor) -> list[Tensor]:
+def dense_weights(x: Any, dt: Any) -> list[Any]:
     """For each part of the first state but y, its weight at the share x of a step.
 
     They give the quartic through y at the start, middle and end, with the slopes at both ends.

@@ -571,6 +571,17 @@ def test_a_warm_solve_leaves_the_arithmetic_on_y_to_the_kernel():
     assert "aten::erf" not in {event.name for event in profile.events()}
 
 
+def test_a_checkpoint_around_known_code_at_a_new_batch_size():
+    sde = Custom(lambda s, t, y: s.layer(y).tanh())
+    solve = functools.partial(fastsde.sdeint, sde, ts=[0, 1], dt=0.25, seed=1)
+    for y0 in map(initial_state, (9, 10, 11)):
+        assert_same_solve(
+            functools.partial(checkpoint, solve, y0, use_reentrant=False),
+            functools.partial(solve, y0),
+            [y0],
+        )
+
+
 def test_no_bytecode_is_read_and_no_hook_is_set():
     hooks = re.compile(r"\bimport dis\b|\bfrom dis\b|co_code|setprofile|settrace|sys\.monitoring")
     sources = Path(fastsde.__file__).parent.rglob("*.py")

@@ -25,6 +25,7 @@ from fastsde.capture.tally import Tally
 from fastsde.capture.timeline import VARYING_SHAPE
 from fastsde.errors import NotFusableError
 from fastsde.precision import is_autocasting
+from fastsde.torch_internals import top_saved_tensors_hooks
 
 _MOVE_IT = "Move that out of f and g, or do it on the solve's result."
 _UNSEEN = "Keep TorchScript, C extensions and hidden state out of it."
@@ -53,7 +54,8 @@ class Count(NamedTuple):
 class Watcher:
     def __init__(self, functions: Iterable[Any], y0: Tensor, skips_arithmetic: bool) -> None:
         """`skips_arithmetic`: nobody needs the values that the first calls return."""
-        self._skips_arithmetic = skips_arithmetic
+        # A checkpoint's two passes must save the same tensors, whichever of them finds a script.
+        self._skips_arithmetic = skips_arithmetic and top_saved_tensors_hooks(False) is None
         self._shelves: dict[str, deque[Script]] = {}
         self._roots, self._autocast, kind = list(functions), None, y0.device.type
         if is_autocasting(y0):

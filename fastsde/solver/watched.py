@@ -259,6 +259,7 @@ class Watched:
                 limit = min(limit, 1)
             length = extent(tracks, limit, self._trust(stages, limit), watcher, calls_at, prepare)
             is_own = True
+        watcher.keep_scripts(stage for stage in self.first.values() if stage in stages)
         self._stages, piece = stages, grid.piece(start, start + length)
         return self._record([track.over(length) for track in tracks], piece, noise), start + length
 

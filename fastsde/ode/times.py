@@ -1,5 +1,6 @@
 """The times of an ODE's outputs, which may rise or fall."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from fastsde import device_tables
 from fastsde.torch_internals import is_transformed
+
+_MAX_REMEMBERED = 10_000
 
 
 class Times(NamedTuple):
@@ -34,14 +37,24 @@ class Times(NamedTuple):
         else:
             has_gradient = t.requires_grad and torch.is_grad_enabled()
             values = device_tables.on_host(t).numpy(force=True)
-        sign = -1 if values[-1] < values[0] else 1
-        if not np.isfinite(values).all():
-            raise ValueError(f"{name} must be finite, but holds {values[~np.isfinite(values)][0]}.")
-        if not (moves := sign * np.diff(values) > 0).all():
-            i = moves.argmin()
-            raise ValueError(
-                f"{name} must be strictly increasing or decreasing, "
-                f"but {values[i]} at position {i} is followed by {values[i + 1]}."
-            )
+        direction = _remembered_direction if len(values) <= _MAX_REMEMBERED else _direction
+        sign = direction(values.tobytes(), values.dtype, name)
         t = t.detach() if t.requires_grad and not has_gradient else t
         return Times(t.to(device), values, sign, device, has_gradient)
+
+
+def _direction(contents: bytes, dtype: np.dtype, name: str) -> int:
+    values = np.frombuffer(contents, dtype)
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} must be finite, but holds {values[~np.isfinite(values)][0]}.")
+    sign = -1 if values[-1] < values[0] else 1
+    if not (moves := sign * np.diff(values) > 0).all():
+        i = moves.argmin()
+        raise ValueError(
+            f"{name} must be strictly increasing or decreasing, "
+            f"but {values[i]} at position {i} is followed by {values[i + 1]}."
+        )
+    return sign
+
+
+_remembered_direction = functools.lru_cache(maxsize=16)(_direction)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastsde.backends import operators
+from fastsde.errors import NotWorthFusingError
 from fastsde.precision import without_autocast
 from fastsde.program.prologue import Sizes
 from fastsde.solver import pieces
@@ -21,6 +22,8 @@ from fastsde.solver.solver import Solver
 
 # The most that a solve may hold in tables at once. A longer one is run in pieces.
 _MAX_TABLE_NUMBERS = 1 << 25
+# With its plans, a larger step would not stay in the cache, and would be built at every solve.
+_MAX_PROGRAM_BYTES = 8 << 20
 
 
 class Piece(NamedTuple):
@@ -61,6 +64,11 @@ class Fused:
         if self._origin:
             record = record._replace(inputs=[*record.inputs, *self._origin])
         solver = compiled(record, setting, times, self._batch)
+        if self._backend == "auto" and solver.program.size > _MAX_PROGRAM_BYTES:
+            raise NotWorthFusingError(
+                "f or g moves so many columns within a row that fusing would not pay",
+                "Make each trial a row of the batch.",
+            )
         length = max(1, _MAX_TABLE_NUMBERS // max(1, solver.numbers_per_step(self._batch)))
         length = min(length, pieces.root_length(steps)) if are_short else length
         if steps <= length:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import fastsde
 from fastsde.program.composites import COMPOSITES
 from fastsde.program.functions import ELEMENTWISE
+from fastsde.solver import fused
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, assert_same_solve, run_program
 
@@ -244,3 +245,15 @@ def test_sums_of_products(product, batch):
     sde, y0 = Custom(lambda s, t, y: product(s.own, y.tanh())), initial_state(batch, 24)
     sde.own = nn.Parameter(torch.randn(batch, 24, 24).double() / 5)
     assert_equals_torchsde(sde, y0, backend="cpu")
+
+
+def test_a_step_too_large_to_keep_is_left_unfused():
+    sde = Custom(lambda s, t, y: (y.view(len(y), -1, SIZE) @ s.matrix).flatten(1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fused, "_MAX_PROGRAM_BYTES", 50_000)
+        small, large = (
+            fastsde.explain(sde, initial_state(3, width), [0, 1], method="euler", dt=0.25)
+            for width in (8, 256)
+        )
+    assert small.fused
+    assert "would not pay" in str(large)

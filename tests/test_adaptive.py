@@ -7,7 +7,7 @@ import torch
 import torchsde
 
 import fastsde
-from tests.sdes import SIZE, Custom, Neural, initial_state, named
+from tests.sdes import SIZE, Custom, Neural, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, brownian, values_and_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Euler|euler|minimum allowed step size)")
@@ -115,3 +115,8 @@ def test_nan_and_stalled_time_are_errors():
         fastsde.sdeint(
             Custom(lambda s, t, y: -y), initial_state(), torch.tensor([1e9, 2e9]), adaptive=True
         )
+
+
+def test_a_diffusion_of_zeros():
+    sde = Custom(lambda s, t, y: s.layer(y).tanh(), lambda s, t, y: torch.zeros_like(y))
+    assert_equals_torchsde(sde, backend="cpu", method="srk", adaptive=True, rtol=1e-3, atol=1e-3)

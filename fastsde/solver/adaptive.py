@@ -122,7 +122,8 @@ def _search(
             points, halves = [t, end], whole  # One unit in the last place cannot be halved.
         if keeps_noise:
             pairs = itertools.pairwise(map(float, points))
-            noise.kept.update((pair, noise.latest[pair]) for pair in pairs)
+            # A step whose g is zero asks for none.
+            noise.kept.update((pair, noise.latest[pair]) for pair in pairs if pair in noise.latest)
         times += points[1:]
         ends.append(len(times) - 1)
         if ts[outputs_passed] <= end:

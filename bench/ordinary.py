@@ -70,7 +70,12 @@ def training_step(row: Row, is_ours: bool) -> Callable[[], Any]:
     else:
         solve = (fastsde if is_ours else torchdiffeq).odeint
     weights = list(field.parameters())
-    return lambda: torch.autograd.grad(solve(field, y0, t, **solver).square().mean(), weights)
+
+    def step() -> Any:
+        final = solve(field, y0, t, **solver).select(int(row.is_controlled), -1)
+        return torch.autograd.grad(final.square().mean(), weights)
+
+    return step
 
 
 def diffrax_training_step(row: Row) -> Callable[[], Any]:
@@ -122,10 +127,10 @@ def diffrax_training_step(row: Row) -> Callable[[], Any]:
             max_steps=most,
             throw=False,
         )
-        return jnp.square(solution.ys).mean()
+        return jnp.square(solution.ys[-1]).mean(), solution.ys
 
-    function = jax.jit(jax.value_and_grad(loss))
+    function = jax.jit(jax.grad(loss, has_aux=True))
     arguments = (weights, y0, coeffs.transpose(1, 0, 2))
-    if not jnp.isfinite(function(*arguments)[0]):
+    if not jnp.isfinite(function(*arguments)[1]).all():
         raise RuntimeError(f"diffrax did not finish in {most} steps.")
     return lambda: jax.block_until_ready(function(*arguments))

@@ -58,6 +58,11 @@ The habits are those of a two-layer SDE of batch 32 and width 32, over 128 steps
 library builds its own `BrownianInterval` within the timed call. Host time is all of a step but the
 engine's calls, and its operations include those of the loss and of autograd.
 
+The ODEs' field is Linear, ReLU, Linear and tanh, with outputs at 50 times from 0 to 5, which are
+also rk4's steps. The CDEs' gives a matrix for 8 channels of a Hermite spline. torchdiffeq and
+torchcde run without their adjoint, which is slower. diffrax has the same rk4, and its own
+controller for dopri5.
+
 `python -m bench.checkouts FOLDER` times the small solves beside another checkout of fastsde.
 
 Two costs explain the weakest figures. Every solve spends a fixed time in Python and small PyTorch

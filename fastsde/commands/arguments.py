@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-SDES = ("lsde", "lnsde", "gsde", "naive")
+SDES = ("lsde", "lnsde", "gsde", "naive", "ode", "cde")
 MODELS = ("ensemble", *SDES)
 _EXTRA = ("sktime", "sklearn", "pandas", "pyarrow", "tqdm", "matplotlib")
 _DATA = "an sktime data set's name, a .ts, .tsf, .tsv or .arff file, or a CSV or Parquet table"
@@ -112,6 +112,9 @@ def _add_train(commands: Any) -> None:
         "--plot", type=Path, metavar="FILE", help="a picture of sample paths and learning curves"
     )
     train.add_argument("--model", choices=MODELS, default="ensemble", help="default: ensemble")
+    train.add_argument(
+        "--compare", action="store_true", help="also train and score each of the paper's models"
+    )
     train.add_argument(
         "--drop", type=_share, default=0.0, metavar="SHARE", help="hide this share of the values"
     )

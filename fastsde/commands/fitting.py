@@ -22,7 +22,8 @@ def fit(
         options["class_weight"] = _class_weight(options["class_weight"], examples)
     if model in SDES:
         options |= {"model": model, "architecture": "paper"}
-    elif set(getattr(arguments, "models", ())) & set(SDES):  # the others that are compared
+    elif getattr(arguments, "compare", False) or set(getattr(arguments, "models", ())) & set(SDES):
+        # Those options are for the others that are compared.
         options = {name: value for name, value in options.items() if name not in PAPER}
     estimator = kind(random_state=seed, device=arguments.device, verbose=verbose, **options)
     try:

@@ -60,6 +60,8 @@ def find(experiment: Experiment, times: Tensor, lipschitz: Any, sigma: Any) -> B
         if sigma is not None:
             raise ValueError("A bound needs lipschitz=, the drift's constant, as well as sigma=.")
         return Bound("L is known only for an unchanged built-in model; pass lipschitz= and sigma=")
+    elif model._kind == "NeuralCDE":
+        return Bound("a Neural CDE's L depends on its path; pass lipschitz=")
     elif model._kind == "GSDE":
         lipschitz, growth = 1.0, _gamma_lipschitz(model)
         note = "L from the weights and the states visited, as gamma z is not globally Lipschitz"
@@ -116,7 +118,7 @@ def _gamma_lipschitz(model: ControlledSDE) -> float:
 def _model_sigma(model: Any, times: Tensor, y0: Tensor) -> Tensor | None:
     """(steps, channels): the slope of g in z, if g is linear in z. Additive noise has none."""
     diffusion = getattr(model, "diffusion", None)
-    if model._kind == "LSDE" or diffusion in ("constant", "additive"):
+    if model._kind in ("LSDE", "NeuralODE", "NeuralCDE") or diffusion in ("constant", "additive"):
         return times.new_zeros(1, 1)
     if diffusion not in (None, "multiplicative"):
         return None

@@ -21,6 +21,7 @@ from fastsde.solver.reporting import warn
 from fastsde.torch_internals import is_transformed, never_compiled
 
 _CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
+_ADJOINT_CALLBACKS = tuple(f"{name}_adjoint" for name in _CALLBACKS)
 
 Options = Mapping[str, Any] | None
 
@@ -133,6 +134,8 @@ def solve(
     )
     if not is_adjoint:
         return packing.unpacked(run(rows))
+    if not is_controlled and (unused := [n for n in _ADJOINT_CALLBACKS if hasattr(owner, n)]):
+        warn(f"odeint_adjoint solves no equation backwards, so it never calls {unused[0]}.")
     trajectory, _ = adjoint.with_parameters(
         equation, adjoint_params, lambda states: (run(states[0]), []), [rows], [t]
     )

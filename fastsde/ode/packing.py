@@ -86,7 +86,9 @@ class Drift:
         if len(parts) != len(packing.shapes):
             raise ValueError(f"func returned {len(parts)} parts, but y0 has {len(packing.shapes)}.")
         pairs = zip(parts, packing.shapes, strict=True)
-        return packing.packed([_slope(*pair, rows, packing.is_tuple) for pair in pairs])
+        slope = packing.packed([_slope(*pair, rows, packing.is_tuple) for pair in pairs])
+        # A step holds several slopes at once, and the function may fill one buffer with each.
+        return slope.clone() if len(parts) == 1 else slope
 
 
 def _slope(value: Any, shape: torch.Size, like: Tensor, may_reshape: bool) -> Tensor:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from fastsde.errors import NotFusableError
+from fastsde.precision import without_autocast
 from fastsde.schemes import dopri5, runge_kutta
 from fastsde.schemes.base import Scheme
+from fastsde.single_thread import one_thread
 from fastsde.solver import run
 from fastsde.solver.adjoint import recomputed
 from fastsde.solver.equation import Equation
@@ -118,12 +120,16 @@ class Stepper:
 
     def f(self, t: Tensor, y: Tensor) -> Tensor:
         """A real call, outside any step."""
-        problem = self.problem
-        function = problem.equation.functions["f"]
-        if self._watcher and not self._refusals:
-            function = functools.partial(self._watcher.call_unrecorded, function)
-        slope: Tensor = function(t.to(problem.y0.dtype.to_real()), y.to(problem.y0.dtype))
-        return slope.to(problem.dtype)
+        given, function = self.problem.y0.dtype, self.problem.equation.functions["f"]
+        inputs = t.to(given.to_real()), y.to(given)
+        if isinstance(self._inner, Stepwise) or self._refusals:
+            slope: Tensor = function(*inputs)
+        else:
+            # In a kernel's precision, and with its bits on any number of threads.
+            with without_autocast(y), one_thread():
+                watcher = self._watcher
+                slope = watcher.call_unrecorded(function, *inputs) if watcher else function(*inputs)
+        return slope.to(self.problem.dtype)
 
     def take_back_calls(self, calls: int) -> None:
         """From f's counters."""

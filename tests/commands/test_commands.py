@@ -183,6 +183,18 @@ def test_the_demo_trains_on_one_split_and_tests_on_the_other(run, monkeypatch):
     assert "but the model's are" in run("predict demo.npz wide.ts", 1).err
 
 
+def test_compare_scores_each_model_as_training_it_alone_would(run):
+    common = f"train data.csv --test-fraction 0.5 {SMALL} -o model.npz"
+    out = run(f"{common} --compare --model lsde").out
+    table = dict(re.findall(r"Neural (\w+) +(\d\.\d{3}) ", out))
+    assert list(table) == ["ODE", "CDE", "SDE", "LSDE", "LNSDE", "GSDE"]
+    assert load("model.npz").model == "lsde"
+    for model in ("ode", "cde"):
+        assert f"series: {table[model.upper()]}" in run(f"{common} --model {model}").out
+        assert run("predict model.npz data.csv").out.count("\n") == len(IDS) + 1
+    assert "needs test data" in run("train data.csv --compare -o model.npz", 1).err
+
+
 def test_the_seed_and_the_options_reach_the_model(run):
     def curve(seed):
         run(f"train data.csv {BRIEF} --model gsde --intensity --seed {seed}")

@@ -67,6 +67,14 @@ def test_the_last_observation_counts():
     assert classifier.score(cube, cube[:, -1]) == 1
 
 
+def test_a_neural_cde_learns_what_a_neural_ode_cannot_see():
+    slopes = np.random.default_rng(0).uniform(0.5, 1.5, 32) * (-1) ** np.arange(32)
+    cube, y = slopes[:, None, None] * np.arange(8.0), slopes > 0
+    options = {"hidden_channels": 8, "max_epochs": 15, "random_state": 0, "method": "rk4"}
+    assert NeuralSDEClassifier("cde", **options).fit(cube, y).score(cube, y) == 1
+    assert NeuralSDEClassifier("ode", **options).fit(cube, y).score(cube, y) == 0.5
+
+
 def test_the_naive_model_sees_only_the_first_reading():
     cube = np.random.default_rng(0).normal(size=(4, 5))
     cube[1, 0] = cube[0, 0]

@@ -297,6 +297,84 @@ def test_an_unfused_adjoint_saves_little(method):
     assert saved(fastsde.odeint_adjoint) < saved(fastsde.odeint) / 10
 
 
+@each_method
+@unfused
+def test_a_function_that_fills_one_buffer(method):
+    def f(t, y):
+        buffer[:] = t - y.sin()
+        return buffer
+
+    buffer, y0 = torch.empty(4, 3, dtype=torch.float64), state(4, 3).detach()
+    expected = torchdiffeq.odeint(lambda t, y: t - y.sin(), y0, times(), method=method)
+    assert_matches(fastsde.odeint(f, y0, times(), method=method), expected)
+
+
+@pytest.mark.parametrize("method", ["midpoint", "dopri5"])
+@pytest.mark.parametrize("t", [times(0, 1), times(1, 0)], ids=["rising", "falling"])
+def test_python_may_read_t(method, t):
+    def f(t, y):
+        return net(t, y) * math.exp(t) if t < 0.5 else -y
+
+    net, options = Network(), {} if method == "dopri5" else {"step_size": 0.05}
+    inputs = list(net.parameters())
+    compare(f, state(4, 3), t, backend="auto", inputs=inputs, **solver(method, **options))
+
+
+@pytest.mark.parametrize("method", ["rk4", "dopri5"])
+@both
+def test_a_normalising_flow(method, odeint):
+    class Flow(Network):
+        def forward(self, t, parts):
+            with torch.enable_grad():
+                z = parts[0].requires_grad_()
+                dz = super().forward(t, z)
+                rows = (torch.autograd.grad(dz[:, i].sum(), z, create_graph=True) for i in range(3))
+                return dz, -sum(row[:, i : i + 1] for i, (row,) in enumerate(rows))
+
+    flow, y0, t = Flow(), (state(5, 3).detach(), state(5, 1).detach()), times(1, 0)
+    assert_same_solve(
+        lambda: odeint(flow, y0, t, backend="cpu", **solver(method)),
+        lambda: torchdiffeq.odeint(flow, y0, t, **solver(method)),
+        flow.parameters(),
+    )
+
+
+@pytest.mark.parametrize("method", ["rk4", "dopri5"])
+@both
+@unfused
+def test_images_with_batch_norm(method, odeint):
+    def results(odeint):
+        torch.manual_seed(1)
+        net = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3, 1, 1), torch.nn.BatchNorm2d(2)).double()
+        ys = odeint(lambda t, y: net(y).tanh(), state(3, 2, 4, 4), times(0, 0.1, 0.3), **kwargs)
+        ys.square().sum().backward()
+        return ys, net[0].weight.grad, net[1].running_mean, net[1].num_batches_tracked.double()
+
+    kwargs = solver(method)
+    for ours, theirs in zip(results(odeint), results(torchdiffeq.odeint), strict=True):
+        assert_matches(ours, theirs)
+
+
+@pytest.mark.parametrize("method", ["rk4", "dopri5"])
+@unfused
+def test_with_the_rest_of_pytorch(method):
+    def solve(y, t, odeint=fastsde.odeint):
+        return odeint(f, y, t, **solver(method))
+
+    f, y0, t = Network().float(), torch.randn(4, 3), times().float()
+    expected = solve(y0, t)
+    with torch.inference_mode():
+        assert_matches(solve(y0, t), expected)
+    with torch.autocast("cpu"):
+        assert torch.equal(solve(y0, t), expected)
+    assert_matches(torch.compile(solve, backend="eager")(y0, t), expected)
+    ours = torch.func.grad(lambda *inputs: solve(*inputs).sum(), (0, 1))(y0, t)
+    inputs = y0.requires_grad_(), t.requires_grad_()
+    theirs = torch.autograd.grad(solve(*inputs, torchdiffeq.odeint).sum(), inputs)
+    for pair in zip(ours, theirs, strict=True):
+        assert_matches(*pair)
+
+
 def test_adjoint_params_alone_get_gradients():
     f, y0 = Network(), state(4, 3)
     first, second = f.net[0].weight, f.net[2].weight

@@ -6,10 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsde.models import GSDE, LNSDE, LSDE, NeuralSDE
+from fastsde.models import GSDE, LNSDE, LSDE, NeuralCDE, NeuralODE, NeuralSDE
 from fastsde.models.base import ControlledSDE
 
-MODELS: dict[str, Any] = {"lsde": LSDE, "lnsde": LNSDE, "gsde": GSDE, "naive": NeuralSDE}
+MODELS: dict[str, Any] = {
+    "lsde": LSDE,
+    "lnsde": LNSDE,
+    "gsde": GSDE,
+    "naive": NeuralSDE,
+    "ode": NeuralODE,
+    "cde": NeuralCDE,
+}
 
 
 def make_sde(
@@ -21,10 +28,10 @@ def make_sde(
 ) -> ControlledSDE:
     """One of MODELS, with first weights that train well. `options` go to its constructor."""
     model = "lnsde" if model is None else model
-    options = {"control": model != "naive", **(options or {})}
+    options = {**({"control": False} if model == "naive" else {}), **(options or {})}
     sde = MODELS[model](input_channels, hidden_channels, num_layers, **options)
     with torch.no_grad():
-        if sde.control:
+        if _drift_reads_path(sde):
             # z(0) starts out deaf to the first reading, whose noise a GSDE could only rescale.
             sde.initial.weight.zero_()
             sde.initial.bias.fill_(1)
@@ -32,6 +39,11 @@ def make_sde(
             for parameter in sde.diffusion_layers[-1].parameters():
                 parameter *= 0.1
     return sde
+
+
+def _drift_reads_path(sde: ControlledSDE) -> bool:
+    """A CDE's network does not: it only multiplies the path's changes."""
+    return sde.control and not isinstance(sde, NeuralCDE)
 
 
 class Head(nn.Module):
@@ -99,7 +111,7 @@ def widen_path_weights(sde: ControlledSDE) -> None:
 
     With PyTorch's small first weights, z(T) holds little more than each channel's mean.
     """
-    if sde.control:
+    if _drift_reads_path(sde):
         zeta: Any = sde.drift_layers[0]
         channels = sde.input_channels
         nn.init.normal_(zeta.weight[:, -channels], std=2)

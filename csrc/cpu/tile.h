@@ -118,6 +118,11 @@ FASTSDE_INLINE bool is_narrow(Tile tile, int width) {
 template <class Number, class Stored, class Visit>
 FASTSDE_INLINE void for_narrow(Tile tile, Number* value, int width, Stored* rows, int64_t stride,
                                Visit visit) {
+    if (width == 1 && stride == 1) {
+        // Apart, so that the compiler takes whole vectors.
+        for (int row = 0; row < tile.rows; ++row) visit(value[row], rows[row]);
+        return;
+    }
     for (int column = 0; column < width; ++column, value += tile.depth * kLanes<Number>) {
         _Pragma("GCC unroll 4") for (int row = 0; row < tile.rows; ++row)
             visit(value[row], rows[row * stride + column]);

@@ -380,13 +380,17 @@ class Lowering:
         )
 
     def _lookup(self, stored: Value, index: Value, axis: int, rest: tuple[Any, ...]) -> Symbol:
+        data, knots = self._series(stored, index, axis, rest)
+        ones = torch.ones(self._sizes.steps, 1, 1, dtype=self._tracer.dtype, device=stored.device)
+        return self._tracer.lookup(knots, ones, [data])
+
+    def _series(self, stored: Value, index: Value, axis: int, rest: Any) -> tuple[Tensor, Tensor]:
         data = self.timeline.series(stored, axis, rest)
         data = data if data.dim() == 3 else data.flatten(2) if data.dim() > 3 else data[..., None]
         key = (index, stored.shape[axis])
         if key not in self._indices:
             self._indices[key] = _within(self.timeline.over_time(index), data)
-        ones = torch.ones(self._sizes.steps, 1, 1, dtype=self._tracer.dtype, device=stored.device)
-        return self._tracer.lookup(self._indices[key], ones, [data])
+        return data, self._indices[key]
 
 
 @as_one_call

@@ -3,6 +3,7 @@
 Step s of the grid is step s of every row. A row with fewer steps repeats its last time.
 """
 
+import bisect
 import itertools
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from fastsde.solver.grid import Grid
 MAX_ROW_STEPS = 1 << 28
 # The most states, counted in numbers, that are held at once to pick outputs from.
 _MAX_HELD = 1 << 23
+# From so many rows on, a loop over steps is quicker than NumPy's running sum.
+_MANY_ROWS = 256
 
 
 class Picks(NamedTuple):
@@ -126,16 +129,16 @@ def own_times(
     key = signature and (signature, ts.shape, dt, y0.shape, y0.dtype, y0.device, device, multiplies)
     if key and (known := device_tables.recall(key)):
         return known
-    values = np.ascontiguousarray(grid.values_of(ts).reshape(ts.shape).T)
-    check_values(values, name)
+    values = grid.values_of(ts).reshape(ts.shape).copy()
+    check_values(values.T, name)
     spaced = _multiples if multiplies else _accumulate
-    times = values if dt is None else spaced(values[:, 0], values[:, -1], dt)
-    _check_size(times.shape[1] - 1, len(times))
-    steps = grid.after_each(torch.from_numpy(times.T.copy()))._replace(signature=key and (key,))
+    times = values if dt is None else spaced(values[0], values[-1], dt)
+    _check_size(len(times) - 1, len(y0))
+    steps = grid.after_each(torch.from_numpy(times))._replace(signature=key and (key,))
     starts = grid.on_device(steps.times[0], device)
     own = OwnTimes(steps.to(device), starts, len(ts))
     if dt is not None:
-        own = own._replace(**_outputs(times, values, y0))
+        own = own._replace(**_outputs(times, values, dt, y0))
     held = [*steps[:3], *own.grid[:3], starts, *(x for each in own.picks for x in each[2:])]
     held += [] if own.order is None else [own.order]
     return device_tables.keep(key, own, held) if key else own
@@ -151,46 +154,63 @@ def _check_size(steps: float, batch: int) -> None:
 
 
 def _accumulate(first: np.ndarray, last: np.ndarray, dt: float) -> np.ndarray:
-    """(batch, steps + 1): t += dt in each row, rounded as for a shared grid."""
-    times, last = first[:, None], last[:, None]
-    while (times[:, -1:] < last).any():
-        remaining = np.subtract(last, times[:, -1:], dtype=np.float64).max() / dt
-        _check_size(times.shape[1] - 1 + remaining, len(times))
+    """(steps + 1, batch): t += dt in each row, rounded as for a shared grid."""
+    times = first[None]
+    while (times[-1] < last).any():
+        remaining = np.subtract(last, times[-1], dtype=np.float64).max() / dt
+        _check_size(len(times) - 1 + remaining, len(first))
         with np.errstate(over="ignore"):
-            more = np.full((len(times), int(remaining) + 2), dt, dtype=times.dtype)
-            more[:, 0] = times[:, -1]
-            np.cumsum(more, 1, out=more)
-        if (is_stuck := (more[:, -1] < last[:, 0]) & (more[:, -1] == more[:, -2])).any():
+            more = np.full((int(remaining) + 2, len(first)), dt, dtype=times.dtype)
+            more[0] = times[-1]
+            if len(first) < _MANY_ROWS:
+                np.cumsum(more, 0, out=more)
+            else:
+                for earlier, later in itertools.pairwise(more):
+                    later += earlier
+        if (is_stuck := (more[-1] < last) & (more[-1] == more[-2])).any():
             row = is_stuck.argmax()
-            raise ValueError(f"In row {row}: {grid.cannot_advance(more[row, -1], dt)}")
-        times = more if times.shape[1] == 1 else np.concatenate([times, more[:, 1:]], 1)
-    steps = (times < last).any(0).sum()
-    return np.minimum(times[:, : steps + 1], last)
+            raise ValueError(f"In row {row}: {grid.cannot_advance(more[-1, row], dt)}")
+        times = more if len(times) == 1 else np.concatenate([times, more[1:]])
+    times = times[: bisect.bisect(times, False, key=lambda now: (now >= last).all()) + 1]
+    return np.minimum(times, last, out=times)
 
 
 def _multiples(first: np.ndarray, last: np.ndarray, dt: float) -> np.ndarray:
-    """(batch, steps + 1)"""
+    """(steps + 1, batch)"""
     size = first.dtype.type(dt)
-    steps = np.maximum(np.ceil((last - first) / size + 1) - 1, first < last)[:, None]
+    steps = np.maximum(np.ceil((last - first) / size + 1) - 1, first < last)
     _check_size(steps.max(initial=0), len(first))
-    counts = np.arange(steps.max(initial=0) + 1, dtype=first.dtype)
-    times = np.minimum(counts * size + first[:, None], last[:, None])
-    return np.where(counts < steps, times, last[:, None])
+    counts = np.arange(steps.max(initial=0) + 1, dtype=first.dtype)[:, None]
+    return np.where(counts < steps, np.minimum(counts * size + first, last), last)
 
 
-def _outputs(times: np.ndarray, wanted: np.ndarray, y0: Tensor) -> dict[str, Any]:
-    """The `picks` and `order` of an OwnTimes. Both arrays have the rows first."""
-    batch, steps = len(times), times.shape[1] - 1
-    found = torch.searchsorted(torch.from_numpy(times), torch.from_numpy(wanted))
-    after, t = grid.values_of(found).T.ravel(), wanted.T.ravel()
-    rows = np.tile(np.arange(batch), wanted.shape[1])
-    flat = rows * (steps + 1) + after
-    t1 = times.ravel()[flat]
-    is_between = t < t1
-    t0 = times.ravel()[flat - is_between]
-    length = t1 - t0 + ~is_between
-    weights = np.stack([(t1 - t) / length, (t - t0 + ~is_between) / length])[..., None]
-    places = np.stack([after - is_between, after]) * batch + rows
+def _first_not_before(times: np.ndarray, wanted: np.ndarray, dt: float) -> np.ndarray:
+    """For each wanted time, the flat position of that among its row's times."""
+    steps, batch = len(times) - 1, times.shape[1]
+    flat, rows = times.ravel(), np.arange(batch)
+    guess = np.ceil(np.subtract(wanted, times[0], dtype=np.float64) / dt)
+    places = np.minimum(guess, steps).astype(np.int64) * batch + rows
+    # Rounding may have put it a step or more away.
+    is_wrong = (flat[places] < wanted) | ((flat[places - batch] >= wanted) & (guess > 0))
+    if len(doubts := np.flatnonzero(is_wrong)):
+        t, row, step = wanted.ravel()[doubts], doubts % batch, np.zeros_like(doubts)
+        for power in reversed(range(steps.bit_length())):
+            further = np.minimum(step + (1 << power), steps)
+            step = np.where(times[further - 1, row] < t, further, step)
+        places.ravel()[doubts] = step * batch + row
+    return places.ravel()
+
+
+def _outputs(times: np.ndarray, wanted: np.ndarray, dt: float, y0: Tensor) -> dict[str, Any]:
+    """The `picks` and `order` of an OwnTimes."""
+    steps, batch = len(times) - 1, len(y0)
+    after, t = _first_not_before(times, wanted, dt), wanted.ravel()
+    t1 = times.ravel()[after]
+    is_hit = t == t1
+    before = np.where(is_hit, after, after - batch)
+    t0 = times.ravel()[before]
+    places, weights = np.stack([before, after]), np.stack([t1 - t, t - t0 + is_hit])
+    weights = (weights / (t1 - t0 + is_hit))[..., None]
 
     def picks(start: int, stop: int, outputs: Any) -> Picks:
         own = torch.from_numpy((places[:, outputs] - start * batch).ravel())
@@ -202,7 +222,7 @@ def _outputs(times: np.ndarray, wanted: np.ndarray, y0: Tensor) -> dict[str, Any
         return {"picks": (picks(0, steps, slice(None)),)}
     by_step = np.argsort(after, kind="stable")
     cuts = [*range(0, steps, most), steps]
-    groups = np.split(by_step, np.searchsorted(after[by_step], cuts[1:-1], side="right"))
+    groups = np.split(by_step, np.searchsorted(after[by_step] // batch, cuts[1:-1], side="right"))
     parts = zip(itertools.pairwise(cuts), groups, strict=True)
     order = np.empty_like(by_step)
     order[by_step] = np.arange(len(order))

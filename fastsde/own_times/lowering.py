@@ -19,7 +19,7 @@ from fastsde.capture.lowering import Lowering
 from fastsde.capture.signature import stepped_axis
 from fastsde.capture.trace import TRANSFORMS, Depends, Trace, Value, ancestors, substitute
 from fastsde.errors import NotFusableError
-from fastsde.program.prologue import as_one_call
+from fastsde.own_times.lookups import OwnLookup
 from fastsde.program.rows import HIDDEN, Rows, picks
 from fastsde.program.symbols import Symbol
 
@@ -123,13 +123,8 @@ class OwnLowering(Lowering):
 
     def _lookup(self, stored: Value, index: Value, axis: int, rest: tuple[Any, ...]) -> Symbol:
         self._check_size(index)
-        data = self.timeline.series(stored, axis, rest)
-        return self._tracer.table(_own_entries(self.timeline.over_time(index), data), True, True)
-
-
-@as_one_call
-def _own_entries(index: Tensor, data: Tensor) -> Tensor:
-    """From data (knots, batch, ...) and a knot for each step and row: (steps, batch, width)."""
-    batch = data.shape[1]
-    found = data[index.to(data.device).view(-1, batch), torch.arange(batch, device=data.device)]
-    return found.reshape(*found.shape[:2], -1)
+        data, knots = self._series(stored, index, axis, rest)
+        if knots.dim() == 1:
+            knots = self._indices[index, stored.shape[axis]] = knots.view(-1, self._sizes.batch)
+        ones = torch.ones_like(knots, dtype=self._tracer.dtype)[..., None]
+        return OwnLookup(self._tracer, knots, ones, [self._tracer.cast(data)])

@@ -13,15 +13,16 @@ from torch import Tensor
 from fastsde.schemes.base import Field, Rows, Scheme, Step
 
 # The length of such a step: it moves nothing, yet a scheme can divide by it in float32.
-_INSTANT = 2.0**-60
+# A kernel knows the step by it, so its digits are those of no round number, and float32 holds them.
+INSTANT = 12_345_677 * 2.0**-84
 
 
-def times_of_steps(times: Tensor, starts: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """t0, t1, dt and whether the row moves, each (steps, batch)."""
+def times_of_steps(times: Tensor, starts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """t0, t1 and dt, each (steps, batch)."""
     t0, t1 = times[:-1], times[1:]
     moves = t1 > t0
-    dt = torch.where(moves, t1 - t0, _INSTANT)
-    return torch.where(moves, t0, starts), torch.where(moves, t1, starts), dt, moves
+    dt = torch.where(moves, t1 - t0, INSTANT)
+    return torch.where(moves, t0, starts), torch.where(moves, t1, starts), dt
 
 
 def next_states(
@@ -32,7 +33,7 @@ def next_states(
     y0: Rows,
     choose: Callable[[Any, Any], Rows],
 ) -> tuple[Rows, ...]:
-    """choose(a, b) is `a` in the rows that move, and `b` in the others. `y0` has no gradient."""
+    """choose(a, b) is `a` in the rows at rest, and `b` in the others. `y0` has no gradient."""
     pairs = zip(states, ("y", *scheme.extra_state), strict=True)
-    safe = [choose(state, y0 if role == "y" else 0.0) for state, role in pairs]
-    return tuple(map(choose, scheme.next_states(field, step, *safe), states))
+    safe = [choose(y0 if role == "y" else 0.0, state) for state, role in pairs]
+    return tuple(map(choose, states, scheme.next_states(field, step, *safe)))

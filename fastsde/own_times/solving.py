@@ -8,6 +8,7 @@ from torch import Tensor
 from fastsde import brownian
 from fastsde.brownian.seeding import exact_seed
 from fastsde.own_times.grid import OwnTimes, Picks
+from fastsde.own_times.lookups import picked
 from fastsde.single_thread import one_thread
 from fastsde.solver.grid import Grid, after_each
 from fastsde.solver.noise import Noise
@@ -28,12 +29,12 @@ def solve(stepper: Any, problem: Problem) -> tuple[Tensor, list[Tensor]]:
     for picks in own.picks:
         trajectory, states = stepper.advance(own.grid.piece(*picks[:2]), states, noise)
         parts.append(_picked(trajectory, picks))
-    outputs = parts[0] if own.order is None else torch.cat(parts).index_select(0, own.order)
+    outputs = parts[0] if own.order is None else picked(torch.cat(parts), own.order)
     return outputs.view(own.points, *states[0].shape), states
 
 
 def _picked(trajectory: Tensor, picks: Picks) -> Tensor:
-    pairs = trajectory.flatten(0, 1).index_select(0, picks.places)
+    pairs = picked(trajectory.flatten(0, 1), picks.places)
     return (pairs.unflatten(0, picks.weights.shape[:2]) * picks.weights).sum(0)
 
 

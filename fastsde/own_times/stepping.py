@@ -58,8 +58,8 @@ class RowByRow(Stepwise):
         own = {n: functools.partial(call, n, f) for n, f in self._as_given(functions).items()}
         field = Field(own, equation.noise_type, equation.sde_type, self._repeats_calls)
         columns = resting.times_of_steps(grid.times, problem.own.starts)
-        t0, t1, dt, moves = (table[..., None].to(y.device) for table in columns)
-        dt, seed = dt.to(y.dtype.to_real()), noise.seed()
+        t0, t1, dt = (table[..., None].to(y.device) for table in columns)
+        dt, rests, seed = dt.to(y.dtype.to_real()), dt == resting.INSTANT, noise.seed()
         tables = [] if noise.bm is None else noise.tables(grid)
         draws = [
             normals_by_step(y, seed, stream, grid, self.channels)
@@ -67,8 +67,8 @@ class RowByRow(Stepwise):
         ]
 
         def advance(step: int, current: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            def choose(a: Tensor, b: Any) -> Tensor:
-                return a.where(moves[step].view(-1, *[1] * (a.dim() - 1)), b)
+            def choose(a: Any, b: Tensor) -> Tensor:
+                return torch.where(rests[step].view(-1, *[1] * (b.dim() - 1)), a, b)
 
             increments: Sequence[Any] = [table[step].clone() for table in tables]
             if not tables and self.channels:

@@ -238,6 +238,8 @@ class Lookup(Symbol):
 
     # Scaling the terms of a difference before they cancel would lose its leading digits.
     is_difference = False
+    # Whether the index and the basis differ by row.
+    per_row = False
 
     def __init__(self, tracer: Tracer, index: Tensor, basis: Tensor, data: list[Tensor]) -> None:
         super().__init__(tracer, data[0].shape[-1])
@@ -253,7 +255,7 @@ class Lookup(Symbol):
         ):
             return super().regroup(sources)
         data = [term.narrow(-1, first, len(sources)) for term in self.data]
-        return Lookup(self.tracer, self.index, self.basis, data)
+        return type(self)(self.tracer, self.index, self.basis, data)
 
     def _make_node(self) -> Value:
         tensors = (self.index, self.basis, *self.data)
@@ -375,13 +377,13 @@ def _extend_lookup(op: str, symbols: list[Symbol]) -> Symbol | None:
     if not isinstance(a, Lookup):
         return None
     if op in ("mul", "div") and isinstance(b, Table) and b.width == 1:
-        if not (b.per_row or b.tensor.requires_grad or a.is_difference):
-            return Lookup(a.tracer, a.index, POINTWISE[op].reference(a.basis, b.tensor), a.data)
+        if not (b.per_row > a.per_row or b.tensor.requires_grad or a.is_difference):
+            return type(a)(a.tracer, a.index, POINTWISE[op].reference(a.basis, b.tensor), a.data)
     elif op in ("add", "sub") and isinstance(b, Lookup):
         data = a.data + b.data
         if a.index is b.index and a.width == b.width and len(data) <= MAX_LOOKUP_TERMS:
             basis = torch.cat([a.basis, b.basis if op == "add" else -b.basis], -1)
-            lookup = Lookup(a.tracer, a.index, basis, data)
+            lookup = type(a)(a.tracer, a.index, basis, data)
             lookup.is_difference = op == "sub" or a.is_difference or b.is_difference
             return lookup
     return None

@@ -153,7 +153,7 @@ def build(
     t0, t1 = times[:-1], times[1:]
     dt = t1 - t0
     if origin:
-        t0, t1, dt, moves = resting.times_of_steps(times, origin[0])
+        t0, t1, dt = resting.times_of_steps(times, origin[0])
     noise: Sequence[Any] = [
         tracer.table(table, per_step=True, per_row=True) for table in increments
     ]
@@ -165,8 +165,8 @@ def build(
     field = Field(functions, setting.noise_type, setting.sde_type, repeats_calls)
     step = Step(t0, t1, dt, *noise)
     if origin:
-        y0, choose = tracer.table(origin[1], per_row=True), tracer.lift(moves).choose
-        next_states = resting.next_states(scheme, field, step, states, y0, choose)
+        y0, rests = tracer.table(origin[1], per_row=True), tracer.lift(dt).equals(resting.INSTANT)
+        next_states = resting.next_states(scheme, field, step, states, y0, rests.choose)
     else:
         next_states = scheme.next_states(field, step, *states)
     if tuple(state.width for state in next_states) != setting.widths:

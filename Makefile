@@ -44,7 +44,7 @@ bench: install
 performance: install
 	$(BIN)/pip install --quiet jax diffrax
 	mkdir -p build
-	$(BIN)/pytest bench/test_speed.py bench/test_front_end.py bench/test_simulation.py bench/test_ordinary.py bench/test_memory.py --benchmark-only --full \
+	$(BIN)/pytest bench/test_speed.py bench/test_front_end.py bench/test_simulation.py bench/test_ordinary.py bench/test_own_times.py bench/test_memory.py --benchmark-only --full \
 		--benchmark-json build/benchmarks.json
 	$(BIN)/python -m bench.report build/benchmarks.json
 

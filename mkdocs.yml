@@ -37,6 +37,7 @@ nav:
       - install.md
       - from-torchsde.md
       - recipes.md
+      - own-times.md
       - latent-sde.md
       - sde-gan.md
       - tutorial.md

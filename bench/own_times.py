@@ -43,7 +43,7 @@ def irregular(batch: int, points: int, end: float) -> Tensor:
     return (times - times[:, :1]) / (times[:, -1:] - times[:, :1]) * end
 
 
-def _renewed(times: Tensor) -> Callable[[], Tensor]:
+def renewed(times: Tensor) -> Callable[[], Tensor]:
     """A little shorter at each call, which keeps the number of steps."""
     calls = itertools.count()
     return lambda: times * (1 - 2.0**-22 * (next(calls) % 1024))
@@ -51,7 +51,7 @@ def _renewed(times: Tensor) -> Callable[[], Tensor]:
 
 def model_step(name: str, are_own: bool) -> peers.Work:
     case = Case(WORKLOADS[name])
-    times = _renewed(irregular(*case.workload[1:3], 1.0)) if are_own else lambda: case.times
+    times = renewed(irregular(*case.workload[1:3], 1.0)) if are_own else lambda: case.times
     return peers.as_work(lambda: case.model(case.coeffs, times()), case.model.parameters(), True)
 
 
@@ -60,7 +60,7 @@ def sdeint_step(build: Callable[[], tuple], method: str, are_own: bool) -> peers
     sde, y0, steps, dt = build()
     own = irregular(len(y0), POINTS, steps * dt).T.contiguous()
     shared = own[:, 0].clone()
-    ts = _renewed(own) if are_own else lambda: shared
+    ts = renewed(own) if are_own else lambda: shared
     return peers.as_work(
         lambda: fastsde.sdeint(sde, y0, ts(), method=method, dt=dt), sde.parameters(), True
     )

@@ -63,6 +63,9 @@ also rk4's steps. The CDEs' gives a matrix for 8 channels of a Hermite spline. t
 torchcde run without their adjoint, which is slower. diffrax has the same rk4, and its own
 controller for dopri5.
 
+Own times are new at every call, and the shared grid beside them has as many steps. A GSDE takes one
+step for each interval; the other solves have 12 outputs in each row.
+
 `python -m bench.checkouts FOLDER` times the small solves beside another checkout of fastsde.
 
 Two costs explain the weakest figures. Every solve spends a fixed time in Python and small PyTorch

@@ -68,6 +68,7 @@ class Results:
             ),
             "Heston and jumps: times faster than each peer": self._ratios("simulation"),
             "odeint and cdeint, training step: times faster": self._ratios("ordinary"),
+            "Each row's own times, training step": self._own_times(),
             "Outside the kernel, in a warm training step on motions": self._host(),
             "Share of the processor's peak": self._share_of_limit(),
             "Seconds for the first training step, compilation included": self._first_calls(),
@@ -93,6 +94,15 @@ class Results:
                 own = row.get("built-in")
                 line.append(figure(row["fastsde"]["median"] / own["median"]) if own else "")
         return markdown(header, lines)
+
+    def _own_times(self) -> str:
+        lines = []
+        for name, row in self.rows("own times").items():
+            own, shared = row["fastsde"]["median"], row.get("shared")
+            lines.append(
+                [name, figure(1000 * own), figure(own / shared["median"]) if shared else ""]
+            )
+        return markdown(["Solve", "fastsde, ms", "Time, of a shared grid's"], lines)
 
     def _host(self) -> str:
         lines = []

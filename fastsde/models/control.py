@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastsde.device_tables import moved, note
 from fastsde.own_times import grid as own_times
-from fastsde.precision import working_dtype
+from fastsde.own_times.lookups import OwnLookup
 from fastsde.program.prologue import as_one_call
 from fastsde.program.symbols import Symbol, column_blocks
 from fastsde.schemes.base import Rows
@@ -54,18 +54,21 @@ class ControlPath(NamedTuple):
     def evaluate(self, t: Tensor, z: Rows, is_slope: bool = False) -> Rows:
         """X(t) or dX/dt, for the rows of z. Past either end, the nearest cubic carries on."""
         t = t if t.device == self.times.device else moved(t, self.times.device)
-        if isinstance(z, Symbol) and 2 in (t.dim(), self.times.dim()):
-            table = _by_step_and_row(t, self.times, self.coeffs, is_slope)
-            return z.tracer.table(table, True, True)
-        if self.times.dim() == 2:
+        if self.times.dim() == 2 and not isinstance(z, Symbol):
             return _by_row(t, self.times, self.coeffs, is_slope).to(z.dtype)
-        interval = torch.bucketize(t, self.times[1:-1])
-        s = t - self.times[interval]
+        if self.times.dim() == 2:
+            interval, s = _among_own_knots(t, self.times)
+        else:
+            interval = torch.bucketize(t, self.times[1:-1])
+            s = t - self.times[interval]
         if isinstance(z, Symbol):
             square = s * s
             powers = [s, square] if is_slope else [s, square / 2, square * s / 3]
             basis = torch.stack([torch.ones_like(s), *powers], -1)
             terms = column_blocks(self.coeffs, (self.coeffs.shape[-1] // 4,) * 4)
+            if interval.dim() == 2:
+                data = list(map(z.tracer.cast, terms[is_slope:]))
+                return OwnLookup(z.tracer, interval, z.tracer.cast(basis), data)
             return z.tracer.lookup(interval, basis[:, None], terms[is_slope:])
         return _cubic(self.coeffs[:, interval].to(z.dtype), s, is_slope)
 
@@ -86,18 +89,10 @@ def _by_row(t: Tensor, times: Tensor, coeffs: Tensor, is_slope: bool) -> Tensor:
 
 
 @as_one_call
-def _by_step_and_row(t: Tensor, times: Tensor, coeffs: Tensor, is_slope: bool) -> Tensor:
-    """(steps, batch, channels), for t (steps,) or (steps, batch) and either kind of `times`."""
-    batch, intervals = coeffs.shape[:2]
-    t, times = t.reshape(len(t), -1).T.expand(batch, -1), times.expand(batch, -1)
+def _among_own_knots(t: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
+    """For t (steps,) or (steps, batch): each row's intervals, and the time since their starts."""
+    t = t.reshape(len(t), -1).T.expand(len(times), -1)
     # Past a row's end its last cubic carries on, and not its padding.
     within = torch.minimum(t, times[:, -1:]).contiguous()
     interval = torch.searchsorted(times[:, 1:-1].to(within.dtype).contiguous(), within)
-    dtype = working_dtype(coeffs.dtype)
-    s = (t - times.gather(1, interval)).T.to(dtype)[..., None]
-    places = interval.T + torch.arange(batch, device=t.device) * intervals
-    own = coeffs.flatten(0, 1).index_select(0, places.flatten()).to(dtype)
-    a, b, two_c, three_d = own.unflatten(0, places.shape).chunk(4, -1)
-    if is_slope:
-        return b.addcmul(two_c.addcmul(three_d, s), s)
-    return a.addcmul(b.addcmul(two_c.addcmul(three_d, s, value=2 / 3), s, value=0.5), s)
+    return interval.T.contiguous(), (t - times.gather(1, interval)).T.contiguous()

@@ -13,6 +13,7 @@ from fastsde.single_thread import one_thread
 from fastsde.solver.grid import Grid, after_each
 from fastsde.solver.noise import Noise
 from fastsde.solver.problem import Problem
+from fastsde.solver.stepwise import Stepwise
 
 
 def solve(stepper: Any, problem: Problem) -> tuple[Tensor, list[Tensor]]:
@@ -80,10 +81,11 @@ class OwnNoise(Noise):
         return tables
 
 
-def stand_in(problem: Problem, step: Grid) -> tuple[Grid, Noise]:
+def stand_in(problem: Problem, channels: int, step: Grid) -> tuple[Any, Grid, Noise]:
     """For a scout, which only watches the calls: the longest of these steps, for all rows."""
     host = step.on_host
     with one_thread():
         times = host.times[:, host.times.diff(dim=0).argmax()]
     shared = host._replace(times=times.contiguous(), signature=None).to(step.times.device)
-    return shared, Noise(problem._replace(bm=None, seed=exact_seed(0, problem.y0.device)), True)
+    noise = Noise(problem._replace(bm=None, seed=exact_seed(0, problem.y0.device)), True)
+    return Stepwise(problem, channels).take_steps, shared, noise

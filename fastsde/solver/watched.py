@@ -104,13 +104,16 @@ class Watched:
         function = self.problem.equation.functions[name]
         return self.watcher.call(name, function, [t, _own(y), *noise], False)
 
+    def _stepwise(self, is_repeatable: bool = False, written: Any = ()) -> Stepwise:
+        return stepwise(self.problem, self.channels, is_repeatable, written)
+
     def _fall_back(self, error: NotFusableError) -> None:
         self._refuse(error)
         watcher, traces = self.watcher, [stage.trace for stage in self.first.values()]
         branches = any("hands" in each.problem for trace in traces for each in trace.obstacles)
         written = None if watcher.has_hidden_state else [x for x, _ in watcher.written]
         is_repeatable = not (watcher.has_effects or branches or self._reads_time)
-        self._fallback = stepwise(self.problem, self.channels, is_repeatable, written)
+        self._fallback = self._stepwise(is_repeatable, written)
 
     @property
     def prefers_two_passes(self) -> bool:
@@ -190,8 +193,9 @@ class Watched:
 
         self._count(offset + step.first_step, 1)
         functions = {n: functools.partial(call, n) for n in self.problem.equation.functions}
-        take = Stepwise(self.problem, self.channels).take_steps
-        step, noise = stand_in(self.problem, step) if self.problem.own else (step, noise)
+        take = self._stepwise().take_steps
+        if self.problem.own:
+            take, step, noise = stand_in(self.problem, self.channels, step)
         run: pieces.Piece = functools.partial(take, functions, step, noise)
         if self.problem.save_memory and self._grad_enabled and step.first_step >= WATCHED_STEPS:
             # So long a watch must not keep its graph. Only the first run of a step is watched.

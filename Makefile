@@ -16,7 +16,8 @@ preload = LD_PRELOAD="$$($(CXX) -print-file-name=lib$(1).so) $$($(CXX) -print-fi
 PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
 
 # The path of a solve on the CPU, from its arguments to its gradients.
-CORE_TESTS = $(patsubst %,tests/test_%.py,sdeint capture schemes models parity_operations) \
+CORE_TESTS = tests/solver/test_sdeint.py tests/capture/test_recording.py tests/schemes \
+	tests/models tests/backends/test_parity_operations.py \
 	-k 'not (triton or cuda)'
 
 .PHONY: install demo bench performance test check docs lint format collect unit sanitize sanitize-build

@@ -13,8 +13,8 @@ import torchsde
 from torch import Tensor, nn
 
 from fastsde import GSDE, sdeint
-from fastsde.backends import first_use, registry, trials
-from fastsde.backends.trials import Pairs, SolveTrial
+from fastsde.backends.choosing import first_use, registry, trials
+from fastsde.backends.choosing.trials import Pairs, SolveTrial
 from fastsde.errors import KernelUnavailableError
 from fastsde.jump import JumpDiffusion
 

@@ -1,1 +1,1 @@
-"""Code generators for GPUs, installed as `fastsde.kernels`. They know programs, and no backend."""
+"""Code for each engine, installed as `fastsde.kernels`. It knows programs, and no backend."""

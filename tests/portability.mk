@@ -1,9 +1,17 @@
-# The CPU engine's tests on other compilers and processors. Not part of `make test`.
+# Tests on other compilers, processors and Pythons. Not part of `make test`.
 # On Debian: apt-get install clang g++-aarch64-linux-gnu qemu-user
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_SOURCES := tests/arm/server.cpp $(filter-out %/bindings.cpp,$(wildcard csrc/cpu/*.cpp))
 
-.PHONY: arm clang
+PYTHONS ?= python3.12 python3.13 python3.14
+
+.PHONY: arm clang pythons
+
+# All the tests on each other Python that is declared.
+pythons:
+	for python in $(PYTHONS); do \
+		$(MAKE) --no-print-directory PYTHON=$$python VENV=build/$$(basename $$python) unit || exit; \
+	done
 
 build/arm/server: $(ARM_SOURCES) $(wildcard csrc/cpu/*.h csrc/shared/*.h)
 	mkdir -p $(@D)

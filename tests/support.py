@@ -4,7 +4,8 @@ import torch
 import torchcde
 import torchsde
 
-from fastsde.backends import first_use, operators, tape_memory
+from fastsde.backends import operators, tape_memory
+from fastsde.backends.choosing import first_use
 from fastsde.cache import Cache
 from fastsde.program.symbols import Tracer
 from fastsde.solver import grid

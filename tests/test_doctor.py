@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastsde import cli, doctor
-from fastsde.backends import registry
+from fastsde.backends.choosing import registry
 from fastsde.backends.cpu import CpuBackend, instruction_set
 from fastsde.precision import allows_tf32
 from tests.simulated import SimulatedBackend

@@ -8,5 +8,5 @@ triton-3.6-install: install
 # one case of each kind.
 triton-3.6: triton-3.6-install
 	PYTHONPATH=$(abspath build/triton-3.6) $(PYTEST) \
-		tests/test_triton_compile.py tests/test_triton_launch.py tests/test_jump_triton.py \
+		tests/kernels/triton/test_compile.py tests/kernels/triton/test_launch.py tests/kernels/triton/test_jump.py \
 		-k 'not (workloads or many_stages or wide_layers) or mujoco or 1024'

@@ -43,7 +43,7 @@ _REHEARSAL_SLOWDOWN = 6
 _PIP = (PYTHON, "-m", "pip", "install", "--no-compile", "--disable-pip-version-check")
 _PYTEST = (PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _BUILD = (*_PIP, "--no-index", "--no-deps", "--no-build-isolation", "--target", ".", "./source")
-_SANITIZED_TESTS = (*_PYTEST, "tests/test_gpu.py", "-k", "full_sized and (cuda or 32-32)")
+_SANITIZED_TESTS = (*_PYTEST, "tests/backends/test_gpu.py", "-k", "full_sized and (cuda or 32-32)")
 _TIMING = (PYTHON, "-m", "bench.gpu.timing")
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 _DOCTOR = Stage("doctor", 130, (PYTHON, "-m", "fastsde", "doctor"))
@@ -121,7 +121,7 @@ def rehearsed_groups() -> Iterator[list[Stage]]:
     selection = Stage("find the sanitizers' tests", 45, (*_SANITIZED_TESTS, "--collect-only"))
     parity = (
         *_PYTEST,
-        "tests/test_parity_models.py",
+        "tests/backends/test_parity_models.py",
         "-k",
         "cuda-simulated-chosen and inference",
         "--whole-matrix",

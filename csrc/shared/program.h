@@ -1,4 +1,4 @@
-// A program as fastsde/backends/encoding.py writes it.
+// A program as kernels/cpu.py writes it.
 #pragma once
 
 #include <cstdint>

@@ -7,9 +7,9 @@ from torch import Tensor
 
 import fastsde._cpu as _cpu
 from fastsde.backends import cpu_tiles
-from fastsde.backends.encoding import encode
 from fastsde.backends.interface import Layout
 from fastsde.cache import cached
+from fastsde.kernels.cpu import encode
 from fastsde.program.graph import Program
 from fastsde.program.plan import Plan, padded_width
 

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsde.backends import reference, registry
+from fastsde.backends import reference
+from fastsde.backends.choosing import registry
 from fastsde.backends.interface import Backend, Layout, Schedule
 from fastsde.backends.loops import Loop, Request, request_for
 from fastsde.backends.node import Kernels

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsde.backends import node, registry
+from fastsde.backends import node
+from fastsde.backends.choosing import registry
 from fastsde.backends.interface import Backend, Schedule
 from fastsde.cache import cached
 from fastsde.device_tables import kept

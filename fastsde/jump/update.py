@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastsde.backends import registry
+from fastsde.backends.choosing import registry
 from fastsde.backends.recycling import Recycler
 from fastsde.jump.step import JumpSettings, advance
 from fastsde.program import philox

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsde.backends import registry
+from fastsde.backends.choosing import registry
 from fastsde.ode import odeint
 from fastsde.ode.packing import State
 from fastsde.solver.sdeint import sdeint, sdeint_adjoint

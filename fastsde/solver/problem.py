@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastsde.backends import registry
+from fastsde.backends.choosing import registry
 from fastsde.own_times.grid import OwnTimes
 from fastsde.precision import is_autocasting, working_dtype
 from fastsde.schemes import DERIVATIVE_FREE_MILSTEIN, SCHEMES

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fastsde.backends import registry
+from fastsde.backends.choosing import registry
 from fastsde.errors import FallbackWarning, NotFusableError, NotWorthFusingError
 
 _LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))

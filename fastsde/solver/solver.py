@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fastsde.backends import node, operators, registry, tape_memory
+from fastsde.backends import node, operators, tape_memory
+from fastsde.backends.choosing import registry
 from fastsde.errors import NotFusableError
 from fastsde.precision import allows_tf32
 from fastsde.program.prologue import Prologue

@@ -9,7 +9,8 @@ import torch
 
 import fastsde
 from fastsde import GSDE, LNSDE, FallbackWarning
-from fastsde.backends import cuda, registry
+from fastsde.backends import cuda
+from fastsde.backends.choosing import registry
 from fastsde.errors import KernelUnavailableError
 from fastsde.kernels.cuda.team import Team
 from fastsde.program.operations import POINTWISE

@@ -14,7 +14,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from fastsde import GSDE, FallbackWarning
-from fastsde.backends import cuda, first_use, registry
+from fastsde.backends import cuda
+from fastsde.backends.choosing import first_use, registry
 from fastsde.backends.cpu import CpuBackend
 from fastsde.errors import KernelUnavailableError
 from fastsde.jump import JumpDiffusion

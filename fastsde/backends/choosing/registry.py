@@ -30,6 +30,10 @@ def load(name: str, device: torch.device) -> Backend:
         module = _import(f"fastsde.backends.{name}")
     except ImportError as error:
         raise KernelUnavailableError(f"the {name} backend is not installed ({error})") from error
+    except AttributeError as error:
+        raise KernelUnavailableError(
+            f"the {name} backend does not work with the version that is installed ({error})"
+        ) from error
     backend: Backend = module.for_device(device)
     return backend
 
@@ -71,4 +75,4 @@ def first_available(
 def _require_checked(name: str, device: torch.device) -> None:
     if name != "cpu":
         # Imported late, since the check runs its solves through this registry.
-        _import("fastsde.backends.first_use").require_checked(name, device)
+        _import("fastsde.backends.choosing.first_use").require_checked(name, device)

@@ -1,11 +1,11 @@
-"""Prints the table of docs/triton.md: python -m tests.triton_figures"""
+"""Prints the table of docs/triton.md: python -m tests.kernels.triton.figures"""
 
 import os
 
 from bench.workloads import WORKLOADS
 from fastsde.kernels.triton.build import A100
 from fastsde.kernels.triton.generator import Precision
-from tests.triton_worker import H100, compile_workload
+from tests.kernels.triton.worker import H100, compile_workload
 
 if __name__ == "__main__":
     os.environ["TRITON_DUMP_PTXAS_LOG"] = "1"

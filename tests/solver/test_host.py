@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import fastsde
 from fastsde import GSDE, LNSDE, LSDE, NeuralSDE, device_tables
-from fastsde.backends import registry
+from fastsde.backends.choosing import registry
 from fastsde.backends.interface import Layout
 from fastsde.cache import Cache
 from fastsde.models.naive import DIFFUSIONS

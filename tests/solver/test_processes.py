@@ -16,7 +16,7 @@ from fastsde import GSDE
 from tests.sdes import Custom, initial_state
 from tests.support import model_with_path, random_path, values_and_gradients
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -143,7 +143,7 @@ def test_distributed_data_parallel(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    output = python(*launcher, *rendezvous, "-m", "tests.distributed_worker")
+    output = python(*launcher, *rendezvous, "-m", "tests.solver.distributed_worker")
     losses = re.findall(r"loss ([\d.]+) -> ([\d.]+)", output)
     assert len(losses) == 2
     assert all(float(last) < 0.3 * float(first) for first, last in losses)

@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 from fastsde.errors import KernelUnavailableError
 from fastsde.jump import JumpDiffusion
 from fastsde.kernels.triton import jump
-from tests.test_triton_launch import STREAM, on_mock_gpu, pytestmark  # noqa: F401
+from tests.kernels.triton.test_launch import STREAM, on_mock_gpu, pytestmark  # noqa: F401
 
 
 def _compile(gpu, patch):

@@ -21,7 +21,7 @@ from fastsde import GSDE
 from fastsde.backends import triton as backend
 from fastsde.errors import KernelUnavailableError
 from fastsde.kernels.triton import build
-from tests import triton_worker as worker
+from tests.kernels.triton import worker
 from tests.support import force_replay, model_with_path
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 import torch
 
-from fastsde.backends import registry, trials
+from fastsde.backends.choosing import registry, trials
 from fastsde.errors import KernelUnavailableError
 from fastsde.precision import allows_tf32
 

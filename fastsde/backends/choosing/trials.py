@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastsde.backends import operators, reference, registry
+from fastsde.backends import operators, reference
+from fastsde.backends.choosing import registry
 from fastsde.backends.interface import Schedule
 from fastsde.precision import allows_tf32
 from fastsde.program import philox

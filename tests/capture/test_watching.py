@@ -31,9 +31,9 @@ from fastsde.solver import compile as compiling
 from fastsde.solver.fused import Fused
 from fastsde.solver.scout import Scout
 from fastsde.solver.stretches import WATCHED_STEPS
+from tests.capture.test_traps import ClipGradient
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, assert_same_solve, brownian, values_and_gradients
-from tests.test_capture_traps import ClipGradient
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastsde.FallbackWarning")
 

@@ -9,7 +9,7 @@ import fastsde
 from tests.support import assert_matches
 
 # Each holds a list of (model with its path set, coeffs, times, its result for seed 0).
-FILES = sorted((Path(__file__).parent / "saved").glob("*.pt"))
+FILES = sorted((Path(__file__).parents[1] / "saved").glob("*.pt"))
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)

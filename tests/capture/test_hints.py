@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import fastsde
-from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
-from tests.test_capture_traps import (
+from tests.capture.test_traps import (
     RoundThrough,
     counts_calls,
     derivative_by_t,
@@ -20,7 +19,8 @@ from tests.test_capture_traps import (
     transform_under_no_grad,
     write_through_a_view,
 )
-from tests.test_watching import frozen_for_a_while, locked_mask
+from tests.capture.test_watching import frozen_for_a_while, locked_mask
+from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 
 DRAWN = torch.linspace(-1, 1, 9).double()
 COUNT = itertools.count()

@@ -36,8 +36,9 @@ def test_checks_come_first_and_every_contender_is_timed_alone():
 
 
 def test_the_parity_suite_and_the_gpu_tests_are_chosen():
-    names = ("gpu", "parity_models", "parity_operations", "triton", "jump")
-    assert {f"tests/test_{name}.py" for name in names} <= set(run.files_with_gpu_tests())
+    names = [f"backends/test_{name}" for name in ("gpu", "parity_models", "parity_operations")]
+    names += ["kernels/triton/test_generator", "jump/test_block"]
+    assert {f"tests/{name}.py" for name in names} <= set(run.files_with_gpu_tests())
 
 
 def test_it_carries_on_past_a_hang_a_failure_and_a_missing_program(tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 import fastsde
 from fastsde import GSDE, LNSDE, LSDE
-from fastsde.backends import first_use, registry
+from fastsde.backends.choosing import first_use, registry
 from fastsde.errors import KernelUnavailableError
 from tests.support import assert_matches, assert_same_solve, model_with_path
 

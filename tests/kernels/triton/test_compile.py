@@ -13,8 +13,8 @@ from fastsde.errors import KernelUnavailableError
 from fastsde.kernels.triton.build import A100, Architecture
 from fastsde.kernels.triton.generator import Precision
 from fastsde.program.operations import PRIMITIVES, STRUCTURAL
-from tests import triton_worker as worker
-from tests.triton_worker import H100
+from tests.kernels.triton import worker
+from tests.kernels.triton.worker import H100
 
 CONSUMER = Architecture(89, 99 << 10)
 FLOAT32, FLOAT64, TF32 = Precision(32), Precision(64), Precision(32, "tf32")
@@ -33,7 +33,7 @@ def assert_fits(reports, card):
         assert report.shared_memory <= card.shared_memory
 
 
-# Only speech's tiling depends on the card. `python -m tests.triton_figures` compiles every pair.
+# Only speech's tiling depends on the card. figures.py, run as a module, compiles every pair.
 PAIRS = {
     f"{name}-sm_{card.capability}": (card, name)
     for card, names in ((A100, "motions long sepsis speech"), (H100, "mujoco speech"))

@@ -12,7 +12,7 @@ from fastsde.backends.interface import Layout
 from fastsde.cache import CACHE
 from fastsde.program.plan import make_plan
 from fastsde.program.symbols import Tracer, linear
-from tests import test_parity_operations as parity
+from tests.backends import test_parity_operations as parity
 from tests.support import (
     assert_matches,
     model_with_path,

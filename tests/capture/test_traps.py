@@ -15,9 +15,9 @@ import torchsde
 from torch import nn
 
 import fastsde
+from tests.capture.test_habits import under_no_grad
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, brownian
-from tests.test_habits import under_no_grad
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")

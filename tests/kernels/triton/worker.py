@@ -14,7 +14,8 @@ import torch
 
 import fastsde
 from bench.workloads import WORKLOADS
-from fastsde.backends import first_use, node, operators, trials
+from fastsde.backends import node, operators
+from fastsde.backends.choosing import first_use, trials
 from fastsde.backends.segments import SegmentedBackend
 from fastsde.cache import CACHE
 from fastsde.kernels.triton import build
@@ -22,7 +23,7 @@ from fastsde.kernels.triton.generator import Precision
 from fastsde.program.operations import PRIMITIVES
 from fastsde.program.plan import make_plan
 from fastsde.program.symbols import linear
-from tests import test_parity_operations as parity
+from tests.backends import test_parity_operations as parity
 from tests.support import model_with_path, run_program
 
 H100 = build.Architecture(90, 227 << 10)

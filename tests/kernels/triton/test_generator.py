@@ -19,7 +19,7 @@ from fastsde.kernels.triton.pointwise import EXPRESSIONS
 from fastsde.program import operations, philox
 from fastsde.program.regrouping import regrouper
 from fastsde.program.symbols import linear
-from tests import triton_worker as worker
+from tests.kernels.triton import worker
 from tests.support import assert_matches, assert_same_solve, brownian, model_with_path, run_program
 from tests.targets.triton import INTERPRETER, TARGETS
 

@@ -1,0 +1,1 @@
+"""Which backend runs a solve, and whether it may be trusted."""

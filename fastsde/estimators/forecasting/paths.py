@@ -28,6 +28,7 @@ _ENOUGH_FORECASTS = 50
 _BACKTEST_CUTS = np.linspace(0.5, 1, 9)
 # The log-odds, before any error is seen, of the structural forecast alone over the other alone.
 _STRUCTURAL_LEAD = 3
+_MANY_CASES = 200
 # Series with few and with many readings are calibrated apart too.
 _LENGTHS = np.array([8, 16, 32, 64, 128])
 # The sizes of errors in structural standard deviations, and how many cases that belief is worth.
@@ -90,7 +91,8 @@ class ForecastPaths(WindowedSDE):
             self._share = earned_share(errors[seen], corrections[seen], stretch[seen])
         # A backtest covers more series and times, but cannot judge the network.
         is_ample = validation and validation.is_target.sum() >= _ENOUGH_FORECASTS * self._steps
-        self._is_backtested = not (is_ample and self._share)
+        is_given = validation and validation.history is not history
+        self._is_backtested = not (is_ample and (self._share or is_given))
         if self._is_backtested:
             trial = self._backtest(history) or trial
         self._calibration = Calibration([], _USUAL_SIZES, 1000)
@@ -115,8 +117,11 @@ class ForecastPaths(WindowedSDE):
         values = np.isfinite(truth[np.unique(row, return_index=True)[1]]).sum(0)
         cases = values / math.sqrt(self._steps)
         weights = np.linspace(0, 1, 21)
-        errors = (np.abs(truth - self._mean(moments, each)) / unit for each in weights)
-        losses = np.array([np.nansum(np.log1p(each), 0) for each in errors]) + 1e-12
+        errors = (np.abs(truth - self._mean(moments, each)) for each in weights)
+        # A mean must allow for rare jumps, but it takes many cases to judge by their squares.
+        steady, is_rich = moments.movement + self._usual_spread, cases >= _MANY_CASES
+        each_loss = (np.where(is_rich, (e / steady) ** 2, np.log1p(e / unit)) for e in errors)
+        losses = np.array([np.nansum(loss, 0) for loss in each_loss]) + 1e-12
         beliefs = special.softmax(_STRUCTURAL_LEAD * weights[:, None] - cases * np.log(losses), 0)
         self._structural = self._structural._replace(weight=weights @ beliefs)
         errors = (truth - self._mean(moments)) / unit

@@ -9,6 +9,7 @@ import json
 import os
 import zipfile
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,9 @@ def save(
     `metadata` is a dict of your own plain values, which comes back as `load(path).metadata_`.
     """
     name = type(estimator).__name__
-    if name not in ESTIMATORS or type(estimator) is not getattr(fastsde.estimators, name):
+    if name not in ESTIMATORS or type(estimator) is not getattr(
+        import_module("fastsde.estimators"), name
+    ):
         raise TypeError(f"save takes one of {ESTIMATORS}, and then the path, not a {name}.")
     estimator.check_is_fitted()
     parameters = estimator.get_params(deep=False)
@@ -104,7 +107,7 @@ def _rebuild(contents: dict[str, Any], device: str | torch.device) -> Any:
     if contents["estimator"] not in ESTIMATORS:
         raise ValueError(f"There is no estimator {contents['estimator']!r}.")
     options.check(contents["parameters"])
-    kind = getattr(fastsde.estimators, contents["estimator"])
+    kind = getattr(import_module("fastsde.estimators"), contents["estimator"])
     estimator = kind(**contents["parameters"], device=device)
     estimator._restore(contents["state"])
     if contents["has_own_noise"]:

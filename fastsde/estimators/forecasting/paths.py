@@ -74,7 +74,7 @@ class ForecastPaths(WindowedSDE):
         self._autoregression = Autoregression.fit(training, self._levels())
         self._usual_spread, self._share = self._autoregression.usual_spread, 0.0
         self._train_on(training, None if is_trial else validation)
-        history, trial = training.history, None
+        history, trial, self._is_backtested = training.history, None, True
         self._structural = Structural.fit(
             history.readings, -self._encoder.mean / self._encoder.scale
         )
@@ -124,7 +124,7 @@ class ForecastPaths(WindowedSDE):
         losses = np.array([np.nansum(loss, 0) for loss in each_loss]) + 1e-12
         beliefs = special.softmax(_STRUCTURAL_LEAD * weights[:, None] - cases * np.log(losses), 0)
         self._structural = self._structural._replace(weight=weights @ beliefs)
-        errors = (truth - self._mean(moments)) / unit
+        errors = (truth - self._mean(moments)) / self._uncertainty(moments, lead)[0]
         found = Calibration.fit(errors, groupings, values.sum(), cases.sum())
         # Few errors say less than experience does.
         trust = cases.sum() / (cases.sum() + _USUAL_CASES)
@@ -287,7 +287,12 @@ class ForecastPaths(WindowedSDE):
         widening = stats.t.ppf(0.95, moments.length - 1) / stats.norm.ppf(0.95)
         doubt = moments.doubt * widening * (1 + leads / moments.length)
         is_known = doubt > 1e-9 * self._usual_spread
-        return np.where(is_known, doubt, self._unit(moments.movement)), groupings
+        doubt = np.where(is_known, doubt, self._unit(moments.movement))
+        if self._is_backtested:
+            return doubt, groupings
+        # On held-out rows the paths' spread can be judged too. It counts where they lead.
+        weight = np.minimum(2 * self._structural.weight, 1)
+        return doubt**weight * moments.spread.clip(1e-30) ** (1 - weight), groupings
 
     def _check_options(self) -> None:
         super()._check_options()

@@ -36,6 +36,7 @@ nav:
   - Start:
       - install.md
       - from-torchsde.md
+      - ode.md
       - recipes.md
       - own-times.md
       - latent-sde.md

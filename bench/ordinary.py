@@ -92,7 +92,7 @@ def diffrax_training_step(row: Row) -> Callable[[], Any]:
             b_error=np.zeros(4),
             a_lower=(np.array([1 / 3]), np.array([-1 / 3, 1]), np.array([1.0, -1, 1])),
         )
-        interpolation_cls = diffrax.LocalLinearInterpolation
+        interpolation_cls = diffrax.ThirdOrderHermitePolynomialInterpolation.from_k
 
         def order(self, terms: Any) -> int:
             return 4

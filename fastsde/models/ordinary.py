@@ -80,7 +80,7 @@ def _solve(
     t = path.times.T if path.times.dim() == 2 else Times.checked(path.times, z0.device)
     if not len(z0):
         return z0[:, None].expand(-1, path.times.shape[-1], -1)
-    options = {"first_step" if method == "dopri5" else "step_size": dt}
+    options: dict[str, Any] = {"first_step" if method == "dopri5" else "step_size": dt}
     if method == "dopri5" and model.control:
         options["step_t"] = path.times  # The path is less smooth at its knots.
     with model._reading(path):

@@ -83,9 +83,9 @@ def on_host(ts: Tensor, like: Tensor, name: str = "ts", rows_first: bool = False
             f"{name} has shape {tuple(ts.shape)}, but for a batch of {batch} it must be (points,), "
             f"or {wanted} for each row's own times.{advice}"
         )
-    dtype = grid.as_times(
-        ts.new_empty(1, device="cpu").requires_grad_(ts.requires_grad), ts, name
-    ).dtype
+    # One time stands for all, in the checks and the choice of a dtype.
+    sample = ts.flatten()[:1] if ts.requires_grad else ts.new_empty(1, device="cpu")
+    dtype = grid.as_times(sample, ts, name).dtype
     host = grid.host_copy(ts).to(dtype)
     return host.T if rows_first else host
 

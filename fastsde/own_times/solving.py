@@ -1,5 +1,6 @@
 """Takes a stepper through the rows' own steps, and picks each row's outputs from its states."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -63,14 +64,17 @@ class OwnNoise(Noise):
     def tables(self, grid: Grid) -> list[Tensor]:
         """Row i of `bm`, over row i's steps. Rows with equal times are asked for together."""
         problem, times = self._problem, grid.on_host.times
+        is_opening = grid.first_step >= problem.grid.steps
+        # One of ours that answers for a column of times, with each row's own.
+        if getattr(self.bm, "_takes_own_times", False) and not is_opening:
+            answers = (self.ask(*ends) for ends in itertools.pairwise(times[..., None]))
+            return [torch.stack(kind).to(problem.dtype) for kind in zip(*answers, strict=True)]
         shape = (grid.steps, *self.bm.shape)
         tables = [problem.y0.new_zeros(shape, dtype=problem.dtype)]
         tables += [tables[0].clone()] * problem.scheme.needs_dU
         rows_with: dict[tuple[float, ...], list[int]] = {}
         # The opening step comes before any row's start, and needs no noise.
-        for row, column in enumerate(
-            times.T.tolist() if grid.first_step < problem.grid.steps else ()
-        ):
+        for row, column in enumerate(() if is_opening else times.T.tolist()):
             rows_with.setdefault(tuple(column), []).append(row)
         for column, rows in rows_with.items():
             if steps := [[step] for step in range(grid.steps) if column[step] < column[step + 1]]:

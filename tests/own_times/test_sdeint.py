@@ -276,3 +276,63 @@ def test_bad_times_name_their_row(value, message):
 def test_refusals(change, options, message):
     with pytest.raises(ValueError, match=message):
         fastsde.sdeint(Timed(), state(), change(ragged_times()), **options)
+
+
+def potential(m, t, y):
+    y = y if y.requires_grad else y.requires_grad_()
+    return -torch.autograd.grad((m.layer(y) * t).sin().sum(), y, create_graph=True)[0]
+
+
+def test_the_gradient_of_a_potential():
+    assert_as_rows(Drift(potential), state(), ragged_times())
+    sde, y0, ts, options = (
+        Drift(potential),
+        state().detach(),
+        ragged_times(),
+        {"dt": 0.125, "seed": 1},
+    )
+    found = fastsde.sdeint(sde, y0.clone(), ts, method="euler", backend="cpu", **options)
+    assert_matches(found, by_shared_grids(sde, y0, ts, method="euler", **options))
+
+
+def test_state_that_changes_in_a_later_step_is_stepped_from_the_start():
+    def drift(m, t, y):
+        m.seen.append(None)
+        return t * y
+
+    sde = Drift(drift)
+    sde.seen = []
+    with pytest.warns(fastsde.FallbackWarning, match="changes"):
+        assert_as_rows(sde, state(), ragged_times(), "auto", dt=0.25)
+
+
+@pytest.mark.filterwarnings("ignore::fastsde.FallbackWarning")
+def test_second_derivatives_and_torch_func():
+    sde, y0, ts = Drift(FUSED["spline"]), state(), ragged_times()
+
+    def loss(solve, y):
+        return solve(sde, y, ts, method="euler", dt=0.25, seed=1).square().sum()
+
+    def slope(solve):
+        return torch.autograd.grad(loss(solve, y0), y0, create_graph=True)[0]
+
+    assert_same_solve(lambda: slope(fastsde.sdeint), lambda: slope(by_shared_grids), [y0, sde.rate])
+    assert_matches(torch.func.grad(lambda y: loss(fastsde.sdeint, y))(y0), slope(fastsde.sdeint))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float16])
+def test_times_of_other_dtypes(dtype):
+    sde, y0 = Drift(FUSED["where"]).float(), state(2, torch.float32)
+    ts, options = torch.tensor([[0, 1], [2, 4]]), {"method": "euler", "dt": 0.5, "seed": 1}
+    found = fastsde.sdeint(sde, y0, ts.to(dtype), **options)
+    assert_matches(found, by_shared_grids(sde, y0, ts.float(), **options))
+
+
+def test_a_later_solve_may_have_other_knots_and_refilled_times():
+    sde, y0, ts = Drift(FUSED["spline"]), state(), ragged_times()
+    for points in (6, 9, 4):
+        knots = torch.linspace(0, 2, points, dtype=torch.float64)
+        series = torch.randn(BATCH, points, WIDTH, dtype=torch.float64)
+        sde.spline = torchcde.CubicSpline(fastsde.natural_cubic_coeffs(series, knots), knots)
+        ts.numpy()[:] *= 0.9
+        assert_as_rows(sde, y0, ts)

@@ -1,4 +1,4 @@
-"""From a panel to a control path on an even grid, with scales taken from the training data."""
+"""From a panel to a control path, with scales taken from the training data."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import fastsde
+from fastsde.estimators.common import stamps
 from fastsde.estimators.common.panel import Panel
 from fastsde.estimators.common.screening import tamed
 
@@ -21,10 +22,12 @@ _MAX_VALUE = 1e6
 _USUAL_STRETCH, _FEWEST_POINTS = 10, 8
 # The most grid points for each row, where the grid is to hold every time exactly.
 _SPARSEST = 8
+# In grid spacings. After a shorter interval, a cubic would swing far across the next.
+_CLOSEST = 1 / 16
 
 
 class Paths(NamedTuple):
-    # (series, steps, 4 * path channels), and (steps + 1,): a model's arguments.
+    # (series, steps, 4 * path channels), and ([series,] steps + 1): a model's arguments.
     coeffs: Tensor
     times: Tensor
     # (series,): where in `times` each series' last observation has taken effect.
@@ -46,6 +49,8 @@ class Encoder:
     points: int
     interpolation: str
     intensity: bool
+    # Whether series keep their own time stamps. The spacing is then the longest step.
+    own_times: bool = False
 
     @staticmethod
     def fit(
@@ -82,6 +87,12 @@ class Encoder:
             spacing, points = _even_grid(panel.elapsed, min(2 * rows, most_points))
         return dataclasses.replace(self, spacing=spacing, points=points, dt=1 / points)
 
+    def keeping_own_times(self, panel: Panel) -> "Encoder":
+        """If each series has time stamps of its own, which the grid does not hold."""
+        is_held = _is_whole(panel.elapsed / self.spacing)
+        own_times = not is_held and stamps.are_own(panel.series, panel.elapsed)
+        return dataclasses.replace(self, own_times=own_times)
+
     def deaf_to_flat_channels(self, panel: Panel) -> "Encoder":
         """A channel that never varied taught nothing, so its later values would only mislead.
 
@@ -109,8 +120,19 @@ class Encoder:
         return 1 + len(self.mean) * (1 + self.intensity)
 
     def encode(self, panel: Panel) -> Paths:
+        if self.own_times:
+            x, count, ends = self.on_own_times(panel, _CLOSEST, longest=1)
+            coeffs, times = self._through(x, count)
+            return Paths(coeffs, times.float(), ends)
         x, ends = self.on_grid(panel)
         return Paths(*self.path(x), ends)
+
+    def on_own_times(self, panel: Panel, closest: float, longest: float = np.inf) -> stamps.Stamped:
+        self.places(panel)  # It checks the times.
+        time, values = panel.elapsed / self.spacing, self.scaled(panel)
+        return stamps.on_own_times(
+            panel.series, time, values, most_rows=self.points, closest=closest, longest=longest
+        )
 
     def scaled(self, panel: Panel) -> np.ndarray:
         """(rows, channels): standardised, and in the order of training."""
@@ -136,9 +158,12 @@ class Encoder:
     def path(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Cubic coefficients and times, for values laid out as `on_grid` gives them."""
         x = torch.nn.functional.pad(x, (0, 0, 0, 1), value=torch.nan)
-        count = torch.arange(x.shape[1], dtype=x.dtype, device=x.device)
+        return self._through(x, torch.arange(x.shape[1], dtype=x.dtype, device=x.device))
+
+    def _through(self, x: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+        """`count` has the times in spacings, for all series or for each."""
         # Spread like a standardised value.
-        clock = (count / self.points - 0.5) * 12**0.5
+        clock = ((count / self.points - 0.5) * 12**0.5).to(x)
         parts = [clock.expand(len(x), -1)[..., None], x]
         if self.interpolation == "causal":
             parts[1] = fastsde.causal_fill(x)
@@ -150,7 +175,8 @@ class Encoder:
         if self.interpolation == "natural":
             return fastsde.natural_cubic_coeffs(x, times), times
         x = fastsde.linear_interpolation_coeffs(x, times)
-        slope = x.diff(dim=1) / self.dt
+        widths = times.diff().to(x)[..., None] if count.dim() == 2 else self.dt
+        slope = (x.diff(dim=1) / widths).nan_to_num(0)  # Padding has no width.
         flat = torch.zeros_like(slope)
         return torch.cat([x[:, :-1], slope, flat, flat], -1), times
 
@@ -212,14 +238,14 @@ def _usual_series(panel: Panel) -> tuple[float, float]:
 
 def _even_grid(elapsed: np.ndarray, max_points: int) -> tuple[float, int]:
     """The coarsest grid that holds every time, or else the finest that is allowed."""
-    stamps = np.unique(elapsed)
-    span = float(stamps[-1])
+    times = np.unique(elapsed)
+    span = float(times[-1])
     if span == 0:
         return 1.0, 1
     intervals = max_points - 1
     for count in range(1, intervals):
         # A few stamps rule most counts out.
-        if all(_is_whole(some * (count / span)) for some in (stamps[:16], stamps)):
+        if all(_is_whole(some * (count / span)) for some in (times[:16], times)):
             return span / count, count + 1
     return span / intervals, max_points
 

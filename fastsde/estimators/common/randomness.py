@@ -56,6 +56,7 @@ class SharedBrownian:
     """
 
     levy_area_approximation = "space-time"
+    _takes_own_times = True
 
     def __init__(
         self, paths: range, shape: tuple[int, int], device: torch.device, seed: list[int]
@@ -69,6 +70,7 @@ class SharedBrownian:
         draws = torch.from_numpy(self._generator.standard_normal(size, np.float32))
         mirrored = torch.cat([draws, -draws], 1)[:, self._paths.start : self._paths.stop]
         first, second = mirrored.to(self.device)
-        parts = from_normals(first, second if return_U else None, t1 - t0)[: 1 + return_U]
+        dt = (t1 - t0).to(first) if t0.dim() else t1 - t0
+        parts = from_normals(first, second if return_U else None, dt)[: 1 + return_U]
         rows = tuple(part.expand(-1, self._series, -1).flatten(0, 1) for part in parts)
         return rows if return_U else rows[0]

@@ -139,6 +139,9 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
         )
         if self.architecture_ == "ensemble":
             encoder = encoder.at_full_resolution(X, MOST_POINTS)
+        # A CDE follows the path's slope, which is wild between readings that are close together.
+        if self.model != "cde":
+            encoder = encoder.keeping_own_times(X)
         self._encoder = encoder.deaf_to_flat_channels(X)
         self._encoder.refuse_squeezed(X)
 

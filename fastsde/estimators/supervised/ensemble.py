@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+import fastsde
 from fastsde.estimators.common.encoding import Encoder
 from fastsde.estimators.common.panel import Panel
 from fastsde.estimators.supervised.filling import Filler
@@ -16,6 +17,8 @@ from fastsde.estimators.supervised.readout import Readout, fit_readout
 
 MOST_POINTS = 4096
 _SCALES = 8
+# In grid spacings. Readings that are closer have the same time.
+_SAME_TIME = 1e-6
 # The readout is tuned on this many series, and fitted on all.
 _TUNING_SERIES = 2048
 # These bound the memory: series in one solve, and their points times their channels.
@@ -49,11 +52,11 @@ class Ensemble(nn.Module):
         rng = np.random.default_rng(seed)
         order = rng.permutation(len(panel))
         count = np.clip(_CELLS_AT_ONCE // (encoder.points * len(encoder.mean)), 2, _SERIES_AT_ONCE)
-        x, ends = encoder.on_grid(panel.take(np.sort(order[:count])))
+        x, ends = encoder.on_grid(sample := panel.take(np.sort(order[:count])))
         filler = Filler.fit(x.numpy(), ends.numpy(), rng)
         ensemble = Ensemble(encoder, filler, panel.is_static())
         ensemble.reads_length = bool(ends.max() > ends.min())
-        groups, priors = ensemble._draw_members(x, ends, rng)
+        groups, priors = ensemble._draw_members(ensemble._paths(x, ends, sample), ends, rng)
         ensemble.to(device)
 
         with tqdm(desc="Solving", total=len(panel), unit="series", disable=not verbose) as progress:
@@ -95,7 +98,7 @@ class Ensemble(nn.Module):
     def sample_paths(self, panel: Panel, n_paths: int, units: int) -> tuple[Tensor, Tensor]:
         """(paths, series, steps + 1, units) of the member that reads the values, and the ends."""
         x, ends = self.encoder.on_grid(panel)
-        first, paths = self.members[0], self._paths(x, ends)
+        first, paths = self.members[0], self._paths(x, ends, panel)
         chosen = torch.arange(units) * len(first.bias) // units
         weights = {
             name: value if name == "channels" else value[..., chosen]
@@ -115,11 +118,11 @@ class Ensemble(nn.Module):
             # Each solve has a fixed cost, so a few short series do not get their own.
             count = min(count, _SERIES_AT_ONCE, max(64, (2 * lengths[left] > longest).sum()))
             rows, left = np.sort(left[:count]), left[count:]
-            x, ends = self.encoder.on_grid(panel.take(rows), least_points=1)
-            paths = self._paths(x, ends)
+            x, ends = self.encoder.on_grid(piece := panel.take(rows), least_points=1)
+            paths = self._paths(x, ends, piece)
             yield rows, torch.cat([member(paths, ends).cpu() for member in self.members], 1)
 
-    def _paths(self, x: Tensor, ends: Tensor) -> dict[str, Tensor]:
+    def _paths(self, x: Tensor, ends: Tensor, panel: Panel) -> dict[str, Tensor]:
         """What members read, each as (series, points, channels)."""
         values = torch.from_numpy(self.filler.fill(x.numpy(), ends.numpy()))
         moving = values[..., ~self.is_static]
@@ -134,24 +137,32 @@ class Ensemble(nn.Module):
             "slopes": slopes[torch.arange(len(x))[:, None], last],
             "presence": x[..., ~self.is_static].isfinite().float(),
             "facts": torch.cat(facts, -1),
+            **(self._own_readings(panel) if self.encoder.own_times else {}),
         }
 
+    def _own_readings(self, panel: Panel) -> dict[str, Tensor]:
+        """Each series at its own stamps, with the time to the next, and how many it has."""
+        x, times, counts = self.encoder.on_own_times(panel, _SAME_TIME)
+        values = fastsde.linear_interpolation_coeffs(x[..., ~self.is_static], times)
+        # Spread like a standardised value. It is 0 from a series' last reading on.
+        gaps = times.diff().where(times.diff() > 0, 1).log().float()[..., None] / 2
+        return {"readings": torch.cat([values[:, :-1], gaps], -1), "counts": counts}
+
     def _draw_members(
-        self, x: Tensor, ends: Tensor, rng: np.random.Generator
+        self, paths: dict[str, Tensor], ends: Tensor, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Gives each unit's group, and each group's prior weight."""
-        paths = self._paths(x, ends)
         widest = max(1, (float(ends.median()) - 1) / 8)
         spacings, repeats = np.unique(
             np.geomspace(1, widest, _SCALES).astype(int), return_counts=True
         )
         keys: list[tuple[str, int, bool]] = []
         for name, view in VIEWS.items():
-            if not paths[view.source].numel() or (
-                name == "presence" and not self.encoder.intensity
-            ):
+            is_wanted = view.source in paths and (name != "presence" or self.encoder.intensity)
+            if not (is_wanted and paths[view.source].numel()):
                 continue
-            scales = zip(spacings, repeats, strict=True) if view.taps > 1 else [(1, _SCALES)]
+            has_scales = view.taps > 1 and name != "readings"
+            scales = zip(spacings, repeats, strict=True) if has_scales else [(1, _SCALES)]
             for spacing, count in scales:
                 listening = np.repeat(range(3), np.array(view.units) * count // _SCALES)
                 self.members.append(Member.draw(name, int(spacing), listening, paths, ends, rng))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastsde.estimators.common import stamps
 from fastsde.estimators.common.base import SDEEstimator
 from fastsde.estimators.common.encoding import Encoder, Paths
 from fastsde.estimators.common.networks import FinalStateNetwork, Head, make_sde, widen_path_weights
@@ -37,14 +38,16 @@ class FinalStateTraining(SDEEstimator):
             validation and self._examples(*validation),
             Settings(*(getattr(self, name) for name in Settings._fields)),
             self._seed,
-            self._standardising(*examples[:2]),
+            self._standardising(*examples[:3]),
         )
 
-    def _standardising(self, coeffs: Tensor, ends: Tensor) -> Callable[[], None]:
+    def _standardising(self, coeffs: Tensor, times: Tensor, ends: Tensor) -> Callable[[], None]:
         """A function that measures z(T) on a fixed sample of the training series."""
         count = max(_STANDARDISING_SERIES, len(ends) // 10)
         rows = torch.from_numpy(np.random.default_rng(self._seed).permutation(len(ends))[:count])
-        pieces = [(coeffs[piece], ends[piece]) for piece in rows.split(_SERIES_AT_ONCE)]
+        pieces = [
+            (coeffs[piece], times[piece], ends[piece]) for piece in rows.split(_SERIES_AT_ONCE)
+        ]
 
         @torch.no_grad()
         def measure() -> None:
@@ -74,17 +77,19 @@ class FinalStateTraining(SDEEstimator):
         return self._encoder.encode(X)
 
     def _examples(self, X: Panel, y: np.ndarray) -> list[Tensor]:
-        coeffs, _, ends = self._encode(X)
-        return [coeffs, ends, self._targets(y)]
+        coeffs, times, ends = self._encode(X)
+        return [coeffs, times.expand(len(ends), -1), ends, self._targets(y)]
 
-    def _final_states(self, coeffs: Tensor, ends: Tensor, generator: torch.Generator) -> Tensor:
-        times = torch.arange(coeffs.shape[1] + 1, dtype=coeffs.dtype) * self._encoder.dt
+    def _final_states(
+        self, coeffs: Tensor, times: Tensor, ends: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        times = times if self._encoder.own_times else times[0]
         coeffs, ends = coeffs.to(self.device), ends.to(self.device)
         return self.network_.final_states(coeffs, times, ends, seed=next_seed(generator))
 
     def _batch_loss(self, batch: Sequence[Tensor], generator: torch.Generator) -> Tensor:
-        coeffs, ends, targets = batch
-        z = self._final_states(coeffs, ends, generator)
+        coeffs, times, ends, targets = batch
+        z = self._final_states(coeffs, times, ends, generator)
         return self._loss(self.network_(z, generator), targets)
 
     @torch.no_grad()
@@ -103,11 +108,16 @@ class FinalStateTraining(SDEEstimator):
 
     @torch.no_grad()
     def _network_paths(self, X: Panel, n_paths: int) -> tuple[Tensor, Tensor]:
-        """The states (paths, series, steps + 1, hidden), and each series' end."""
+        """The states (paths, series, steps + 1, hidden) on the grid, and each series' end."""
         coeffs, times, ends = self._encode(X)
         network, coeffs = self.network_.to(self.device), coeffs.to(self.device)
         motions = self._brownian_motions(coeffs, n_paths)
-        return torch.stack([network.states(coeffs, times, bm=bm).cpu() for bm in motions]), ends
+        z = torch.stack([network.states(coeffs, times, bm=bm).cpu() for bm in motions])
+        if times.dim() == 1:
+            return z, ends
+        ends = torch.from_numpy(self._encoder.places(X)[X.lasts] + 1)
+        points = max(self._encoder.points, int(ends.max()))
+        return stamps.at_whole_times(z, times / self._encoder.dt, points), ends
 
     def _brownian_motions(self, coeffs: Tensor, count: int) -> list[SharedBrownian]:
         shape = len(coeffs), len(self.network_.standardiser.mean)

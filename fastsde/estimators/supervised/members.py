@@ -49,6 +49,7 @@ VIEWS = {
     "slopes": View("slopes", 9, True, (8, 1000), (768, 512, 0), (1, 1, 0)),
     "levels": View("moving", 9, False, (8, 1000), (512, 512, 0), (1, 1, 0)),
     "presence": View("presence", 1, False, (0.5, 4), (128, 128, 256), (0.1, 0.1, 0.1)),
+    "readings": View("readings", 3, False, (0.5, 30), (768, 512, 0), (1, 1, 0)),
     "facts": View("facts", 1, False, (0.3, 3), (256, 0, 0), (0.3, 0, 0)),
 }
 
@@ -93,6 +94,7 @@ class Member(nn.Module):
         weight *= rng.random(weight.shape[1:]).argsort(0) < mixed
         weight = weight.reshape(-1, width)
 
+        ends = _ends(source, paths, ends)
         lagged, is_live = member._lagged(paths, ends)
         cells = is_live.nonzero()[rng.integers(int(is_live.sum()), size=_QUANTILE_SAMPLE)]
         seen = np.sort(weight.T @ lagged[cells[:, 0], cells[:, 1]].double().numpy().T)
@@ -125,6 +127,7 @@ class Member(nn.Module):
 
     def solve(self, paths: dict[str, Tensor], ends: Tensor, path: int, every_step: bool) -> Tensor:
         """States (times, series, units), along Brownian path number `path`."""
+        ends = _ends(VIEWS[self.view].source, paths, ends)
         lagged, is_live = (part.to(self.weight.device) for part in self._lagged(paths, ends))
         sde = _Driven(self, lagged, is_live)
         y0 = lagged.new_zeros(len(ends), len(self.bias))
@@ -190,6 +193,11 @@ class _OneBrownian:
 
     def __call__(self, t0: Tensor, t1: Tensor) -> Tensor:
         return self._increments[int(t0)]
+
+
+def _ends(source: str, paths: dict[str, Tensor], on_grid: Tensor) -> Tensor:
+    """Along its own readings, a series takes one step for each of them."""
+    return paths["counts"] if source == "readings" else on_grid
 
 
 def _log_uniform(rng: np.random.Generator, low: float, high: float, size: int) -> np.ndarray:

@@ -31,7 +31,8 @@ def encode(program: Program, opcodes: Sequence[str], alignment: int = 1) -> Code
     Taped values are computed into and read from the tape itself, so only states are ever copied
     there, and no `restore` is left to run.
     """
-    program = _fuse(_copy_swapped_states(program))
+    program = _copy_swapped_states(program)
+    program = _fuse(_gather_products(program) if alignment == 1 else program)
     nodes, state_count = program.nodes, len(program.next_states)
     invariant = program.invariant_nodes()
     order = sorted(range(len(nodes)), key=lambda p: (p >= state_count, p not in invariant))
@@ -102,7 +103,7 @@ def _read_across_columns(node: Node) -> tuple[int, ...]:
     """The arguments whose registers the result must not share."""
     if node.op in POINTWISE or node.op == "collect":
         return ()
-    return node.args[:1]
+    return node.args if node.op == "regroup" else node.args[:1]
 
 
 def _argument_slots(node: Node) -> list[int]:
@@ -133,6 +134,33 @@ def _copy_swapped_states(program: Program) -> Program:
             next_states[state] = len(nodes)
             nodes.append(Node("detach", nodes[source].width, (source,)))
     return Program(tuple(nodes), tuple(next_states))
+
+
+def _gather_products(program: Program) -> Program:
+    """With rows in the lanes, a product reads picked columns in place and sums them as it goes.
+
+    So a matrix times a vector is one pass. It is a `regroup` of two arguments, whose sources
+    alternate between them.
+    """
+    nodes = list(program.nodes)
+    uses = collections.Counter([*program.next_states, *(a for node in nodes for a in node.args)])
+
+    def columns(position: int, width: int) -> tuple[int, list[int]]:
+        node = nodes[position]
+        if node.op == "regroup" and len(node.args) == 1 and set(map(len, node.sources)) == {1}:
+            return node.args[0], [source for (source,) in node.sources] * (width // node.width)
+        return position, list(range(node.width)) * (width // node.width)
+
+    for position, node in enumerate(nodes):
+        inner = program.nodes[node.args[0]] if node.op == "regroup" else node
+        if inner.op != "mul" or (inner is not node and uses[node.args[0]] > 1):
+            continue
+        (a, left), (b, right) = (columns(arg, inner.width) for arg in inner.args)
+        if inner is not node or (a, b) != node.args:
+            groups = node.sources if inner is not node else [(i,) for i in range(node.width)]
+            pairs = tuple(tuple(s for i in group for s in (left[i], right[i])) for group in groups)
+            nodes[position] = Node("regroup", node.width, (a, b), detail=pairs)
+    return prune(nodes, program.next_states)
 
 
 def _fuse(program: Program) -> Program:

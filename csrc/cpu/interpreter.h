@@ -203,6 +203,8 @@ class Interpreter {
             case Op::matmul:
                 return matmul(instruction, result, x, task_.operands[arrays[0]], detail);
             case Op::regroup:
+                if (const V* const other = at_or_null(instruction.args[1]))
+                    return sum_products(tile_.depth, result, width, x, other, detail);
                 return regroup<T>(tile_, result, width, x, detail, detail + width + 1);
             case Op::emit:
                 return emit(x, at(instruction.args[1]), x_width, step);

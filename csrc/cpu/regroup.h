@@ -86,5 +86,37 @@ FASTSDE_OUTLINE void regroup(Tile tile, Vector<T>* result, int width, const Vect
     if (v < depth) regroup_vectors<1>(result + v, depth, width, x + v, starts, sources);
 }
 
+template <int Size, class V>
+FASTSDE_INLINE void sum_product_vectors(int64_t depth, V* result, int width, const V* a, const V* b,
+                                        const int32_t* starts) {
+    const int32_t *const sources = starts + width + 1, *pair = sources;
+    for (int column = 0; column < width; ++column, result += depth) {
+        const int32_t* const end = sources + starts[column + 1];
+        // Unlike 0, -0 leaves the sign of a lone product as it is.
+        V sums[Size];
+        FASTSDE_UNROLL
+        for (int v = 0; v < Size; ++v) sums[v] = pair == end ? V{} : -V{};
+        for (; pair < end; pair += 2) {
+            const V *const left = a + pair[0] * depth, *const right = b + pair[1] * depth;
+            FASTSDE_UNROLL
+            for (int v = 0; v < Size; ++v) sums[v] += left[v] * right[v];
+        }
+        FASTSDE_UNROLL
+        for (int v = 0; v < Size; ++v) result[v] = sums[v];
+    }
+}
+
+// A regroup whose terms are each a column of `a` times one of `b`, with rows in the lanes.
+template <class V>
+FASTSDE_OUTLINE void sum_products(int depth, V* result, int width, const V* a, const V* b,
+                                  const int32_t* starts) {
+    int v = 0;
+    for (; v + 8 <= depth; v += 8)
+        sum_product_vectors<8>(depth, result + v, width, a + v, b + v, starts);
+    for (; v + 2 <= depth; v += 2)
+        sum_product_vectors<2>(depth, result + v, width, a + v, b + v, starts);
+    if (v < depth) sum_product_vectors<1>(depth, result + v, width, a + v, b + v, starts);
+}
+
 }  // namespace
 }  // namespace fastsde::cpu

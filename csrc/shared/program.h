@@ -34,7 +34,8 @@ enum class Epilogue : int32_t { none, relu, relu_slope };
 //   normal, uniform      stream
 //   matmul               transposed, Epilogue. args are x, an addend and relu_slope's first
 //                        argument; the last two may be kNowhere, or share the result's place.
-//   regroup              width + 1 offsets into the source columns, which follow
+//   regroup              width + 1 offsets into the source columns, which follow. With two args,
+//                        and rows in the lanes, they are pairs whose products are summed.
 //   collect              side
 //   save, restore        tape column
 struct Instruction {

@@ -185,7 +185,7 @@ def test_a_path_that_blows_up_gives_no_silent_label():
 @pytest.mark.parametrize(
     "option",
     [
-        {"model": "cde"},
+        {"model": "rde"},
         {"hidden_channels": 2.5},
         {"learning_rate": float("nan")},
         {"max_steps": 1},

@@ -71,10 +71,10 @@ def _plain(name: str) -> tuple:
     return PlainGSDE(case), case.y0, case.steps, case.dt
 
 
-def _small(sde_type: str) -> tuple:
+def _small(sde_type: str, batch: int = habits.SIZE, steps: int = habits.STEPS) -> tuple:
     sde = habits.Small(habits.plain)
     sde.sde_type = sde_type
-    return sde, torch.randn(habits.SIZE, habits.SIZE), habits.STEPS, 1 / habits.STEPS
+    return sde, torch.randn(batch, habits.SIZE), steps, 1 / steps
 
 
 def _latent() -> tuple:
@@ -91,6 +91,7 @@ _MODULES = {
     "latent SDE": (_latent, "euler"),
     "small SDE, srk": (functools.partial(_small, "ito"), "srk"),
     "small SDE, reversible_heun": (functools.partial(_small, "stratonovich"), "reversible_heun"),
+    "small SDE, 1,024 rows, 2,048 steps": (functools.partial(_small, "ito", 1024, 2048), "euler"),
     "one channel, 4,096 paths": (_growth, "euler"),
 }
 # Row -> (are_own -> a training step)

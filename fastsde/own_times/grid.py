@@ -16,11 +16,13 @@ from fastsde.device_tables import moved
 from fastsde.precision import working_dtype
 from fastsde.solver import grid
 from fastsde.solver.grid import Grid
+from fastsde.solver.pieces import root_length
 
 # Of steps times rows: each has its time in memory.
 MAX_ROW_STEPS = 1 << 28
-# The most states, counted in numbers, that are held at once to pick outputs from.
-_MAX_HELD = 1 << 23
+# Outputs are picked from the states after all steps. Beyond so many numbers, those come in pieces
+# of a quarter as many. Smaller ones would each leave a hole in malloc's heap that no later one fits.
+_MAX_HELD = 1 << 25
 # From so many rows on, a loop over steps is quicker than NumPy's running sum.
 _MANY_ROWS = 256
 
@@ -188,10 +190,13 @@ def _first_not_before(times: np.ndarray, wanted: np.ndarray, dt: float) -> np.nd
     """For each wanted time, the flat position of that among its row's times."""
     steps, batch = len(times) - 1, times.shape[1]
     flat, rows = times.ravel(), np.arange(batch)
-    guess = np.ceil(np.subtract(wanted, times[0], dtype=np.float64) / dt)
-    places = np.minimum(guess, steps).astype(np.int64) * batch + rows
+    with np.errstate(over="ignore"):
+        guess = np.ceil((wanted - times[0]) / dt)
+    places = np.fmin(guess, steps).astype(np.int64) * batch + rows
     # Rounding may have put it a step or more away.
-    is_wrong = (flat[places] < wanted) | ((flat[places - batch] >= wanted) & (guess > 0))
+    is_wrong = (flat.take(places) < wanted) | (
+        (flat.take(places - batch) >= wanted) & (places >= batch)
+    )
     if len(doubts := np.flatnonzero(is_wrong)):
         t, row, step = wanted.ravel()[doubts], doubts % batch, np.zeros_like(doubts)
         for power in reversed(range(steps.bit_length())):
@@ -205,10 +210,10 @@ def _outputs(times: np.ndarray, wanted: np.ndarray, dt: float, y0: Tensor) -> di
     """The `picks` and `order` of an OwnTimes."""
     steps, batch = len(times) - 1, len(y0)
     after, t = _first_not_before(times, wanted, dt), wanted.ravel()
-    t1 = times.ravel()[after]
+    t1 = times.take(after)
     is_hit = t == t1
-    before = np.where(is_hit, after, after - batch)
-    t0 = times.ravel()[before]
+    before = after - batch * ~is_hit
+    t0 = times.take(before)
     places, weights = np.stack([before, after]), np.stack([t1 - t, t - t0 + is_hit])
     weights = (weights / (t1 - t0 + is_hit))[..., None]
 
@@ -217,9 +222,9 @@ def _outputs(times: np.ndarray, wanted: np.ndarray, dt: float, y0: Tensor) -> di
         shares = moved(torch.from_numpy(weights[:, outputs]), y0.device, working_dtype(y0.dtype))
         return Picks(start, stop, moved(own, y0.device), shares)
 
-    most = max(1, _MAX_HELD // max(1, y0.numel()))
-    if steps <= most:
+    if steps * y0.numel() <= _MAX_HELD:
         return {"picks": (picks(0, steps, slice(None)),)}
+    most = max(root_length(steps), _MAX_HELD // 4 // y0.numel())
     by_step = np.argsort(after, kind="stable")
     cuts = [*range(0, steps, most), steps]
     groups = np.split(by_step, np.searchsorted(after[by_step] // batch, cuts[1:-1], side="right"))

@@ -50,6 +50,8 @@ def picked(rows: Tensor, places: Tensor) -> Tensor:
         return rows[places]
     if (width := rows.shape[1]) > 4:
         return rows.index_select(0, places)
+    if width == 1:
+        return rows.flatten().index_select(0, places)[:, None]
     numbers = torch.stack([places * width + column for column in range(width)], 1)
     return rows.flatten().index_select(0, numbers.flatten()).view(-1, width)
 

@@ -21,7 +21,7 @@ def times_of_steps(times: Tensor, starts: Tensor) -> tuple[Tensor, Tensor, Tenso
     """t0, t1 and dt, each (steps, batch)."""
     t0, t1 = times[:-1], times[1:]
     moves = t1 > t0
-    dt = torch.where(moves, t1 - t0, INSTANT)
+    dt = torch.threshold(t1 - t0, 0, INSTANT)
     return torch.where(moves, t0, starts), torch.where(moves, t1, starts), dt
 
 

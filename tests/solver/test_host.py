@@ -296,3 +296,18 @@ def test_second_derivatives_pass_through_the_time_program():
         return torch.autograd.grad(loss, weights, create_graph=True)
 
     assert_same_solve(lambda: gradients("cpu"), lambda: gradients("torch"), weights)
+
+
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+@pytest.mark.parametrize("dt", [None, 0.5])
+def test_own_times_reach_the_card_and_are_not_read_from_it_again(dt, place, card):
+    model, coeffs = GSDE(2, 8).to(META), torch.empty(3, 4, 8, device=META)
+    times = torch.arange(15.0, device=place).view(3, 5)
+
+    def step():
+        torch.autograd.grad(model(coeffs, times, dt=dt).sum(), list(model.parameters()))
+
+    with Copies():
+        step()
+    assert {array.device for array in card.arrays} == {META}
+    assert not any(is_waited_for for _, is_waited_for in operations_of(step)[1])

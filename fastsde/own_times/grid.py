@@ -21,7 +21,7 @@ from fastsde.solver.pieces import root_length
 # Of steps times rows: each has its time in memory.
 MAX_ROW_STEPS = 1 << 28
 # Outputs are picked from the states after all steps. Beyond so many numbers, those come in pieces
-# of a quarter as many. Smaller ones would each leave a hole in malloc's heap that no later one fits.
+# of a quarter as many. Smaller ones would each leave a hole in malloc's heap, and fill the memory.
 _MAX_HELD = 1 << 25
 # From so many rows on, a loop over steps is quicker than NumPy's running sum.
 _MANY_ROWS = 256

@@ -166,6 +166,9 @@ class Symbol(Arithmetic):
         symbol.is_zero = self.is_zero
         return symbol
 
+    def sqrt(self) -> Symbol:
+        return self.unary("sqrt")
+
     def widen(self, width: int) -> Symbol:
         """Repeats all columns until there are `width`."""
         return (

@@ -160,7 +160,9 @@ def build(
     if setting.draws_noise and setting.channels:
         draw = functools.partial(tracer.draw, "normal", setting.channels)
         noise = from_normals(
-            draw(BROWNIAN_STREAM), draw(LEVY_AREA_STREAM) if scheme.needs_dU else None, dt
+            draw(BROWNIAN_STREAM),
+            draw(LEVY_AREA_STREAM) if scheme.needs_dU else None,
+            tracer.lift(dt) if origin else dt,
         )
     field = Field(functions, setting.noise_type, setting.sde_type, repeats_calls)
     step = Step(t0, t1, dt, *noise)

@@ -37,6 +37,8 @@ SCALARS = frozenset(
     [int, float, bool, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size]
 )
 MAX_OBJECTS = 5_000
+# The items of a longer container are most likely data, and are followed after all else.
+_FEW_ITEMS = 64
 
 # Their functions keep nothing between calls, so their code is not followed. Their objects are.
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "scipy", "sympy", "einops", "opt_einsum"}
@@ -44,13 +46,17 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "scipy", "sympy", "ein
 _IMPLICIT = frozenset(
     """forward training __call__ __getattr__ __getattribute__ __setattr__ __getitem__ __setitem__
     __iter__ __next__ __len__ __bool__ __contains__ __enter__ __exit__ __get__ __set__ __float__
-    __int__ __index__ __add__ __radd__ __iadd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__
-    __matmul__ __rmatmul__ __neg__ __missing__ __post_init__""".split()  # noqa: SIM905
+    __int__ __index__ __neg__ __abs__ __lt__ __le__ __gt__ __ge__ __eq__ __array__ __missing__
+    __post_init__""".split()  # noqa: SIM905
+).union(
+    f"__{form}{name}__"
+    for name in ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or")
+    for form in ("", "r", "i")
 )
 # With one of these, code can get at an attribute that it does not name.
 _REFLECTIVE = frozenset(
     """getattr setattr vars __dict__ attrgetter _modules children named_children modules
-    named_modules get_submodule""".split()  # noqa: SIM905
+    named_modules get_submodule asdict astuple""".split()  # noqa: SIM905
 )
 MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 _STORES = (*MODULE_STORES, *MODULE_HOOKS, "_compiled_call_impl")
@@ -82,10 +88,13 @@ class Reach:
         self._iterators: list[str] = []
         self.tensors: list[Tensor] = []
         self.has_compiled = self.has_scripted = self.has_logger = self.has_lazy = False
+        # Whether all that the functions can read is in sight; and what of it is compared with ==.
         self.is_whole = True
+        self.constants: list[Any] = []
         # By id, in the order in which they were met.
         self.objects: dict[int, Any] = {}
         self._pending = collections.deque((root, "") for root in roots)
+        self._postponed: list[tuple[Any, str]] = []
         # Those that are followed by name, with whether reflection can reach the rest.
         self._spaces: list[tuple[Any, bool]] = []
         self._globals: dict[int, set[str]] = {}
@@ -95,6 +104,9 @@ class Reach:
         self._walk()
         if "random" in self.names or "rvs" in self.names:
             self._pending += ((_NUMPY_RANDOM, "np.random"), (_PYTHON_RANDOM, "random"))
+            self._walk()
+        while self._postponed and len(self.objects) <= MAX_OBJECTS:
+            self._follow(*self._postponed.pop())
             self._walk()
 
     def _walk(self) -> None:
@@ -128,17 +140,22 @@ class Reach:
     @property
     def advanced_iterator(self) -> NotFusableError | None:
         """Where an iterator stands cannot be read, so code that could move one is refused."""
-        if not self._iterators or self.names.isdisjoint(("next", "send", "islice")):
-            return None
-        reason = f"f or g can advance the iterator {self._iterators[0]}"
-        return NotFusableError(reason, "Index a tensor by t instead.")
+        for label in self._iterators:
+            names = self.names.union(*(code.co_freevars for code in self.codes))
+            if not names.isdisjoint((label, "next", "send", "islice")):
+                reason = f"f or g can advance the iterator {label}"
+                return NotFusableError(reason, "Index a tensor by t instead.")
+        return None
 
     def _follow(self, entries: dict[Any, Any], label: str = "") -> None:
         self._pending += [(x, label or key) for key, x in entries.items() if type(x) not in SCALARS]
 
     def _whole(self, read: Callable[..., Any], target: Any, label: str) -> None:
         self.holders.append(Holder(read, target, label))
-        self._follow(read(target), label)
+        if len(entries := read(target)) > _FEW_ITEMS:
+            self._postponed.append((entries, label))
+        else:
+            self._follow(entries, label)
 
     def _tensor(self, item: Tensor, label: str) -> None:
         self.tensors.append(item)
@@ -148,6 +165,14 @@ class Reach:
 
     def _opaque(self, item: Any, label: str) -> None:
         self.opaque.append((item, label))
+        self.is_whole &= not (isinstance(item, np.ndarray) and item.dtype.hasobject)
+
+    def _constant(self, item: Any, label: str) -> None:
+        """It holds something out of sight. If it can be a key, that is taken not to change."""
+        try:
+            self.constants.append((hash(item), item))
+        except TypeError:
+            self.is_whole = False
 
     def _iterator(self, item: Any, label: str) -> None:
         self._iterators.append(label)
@@ -169,13 +194,14 @@ class Reach:
             self._object(item, label)
 
     def _wrapper(self, item: Any, label: str) -> None:
-        """A method, a property, a partial or a weak reference."""
+        """A method, a property, a partial, a cached function or a weak reference."""
         if isinstance(item, functools.partial):
             parts = [item.func, item.args, item.keywords]
         elif isinstance(item, weakref.ref):
             parts = [item()]
         else:
-            parts = [getattr(item, name, None) for name in ("__func__", "__self__", "fget", "fset")]
+            parts = [getattr(item, name, None) for name in _WRAPPED]
+            self.constants.append(getattr(item, "__name__", None))
             if getattr(item, "__name__", "") in ("__next__", "send"):
                 self.names.add("next")
         self._pending += [(part, label) for part in parts if part is not None]
@@ -189,6 +215,7 @@ class Reach:
             # It may be a decorator's wrapper of the user's function.
             inner = (x for cell in cells for x in read_cell(cell).values())
             self._pending += [(x, label) for x in inner if callable(x)]
+            self._follow(vars(function).get("registry", {}), label)  # functools.singledispatch
         else:
             self.codes.append(code)
             self.names |= (names := _names_in(code))
@@ -242,6 +269,11 @@ class Reach:
         if _slots_of(kind):
             self._whole(read_slots, item, kind.__name__)
         base = threading.local if issubclass(kind, threading.local) else object
+        if base is object and _has_fields_in_c(kind):
+            if kind.__hash__ is not object.__hash__ or callable(item) or hasattr(kind, "__get__"):
+                self._constant(item, label)
+            else:
+                self.is_whole = False
         try:
             space = base.__getattribute__(item, "__dict__")
         except (AttributeError, TypeError):
@@ -346,12 +378,21 @@ def _slots_of(kind: type) -> tuple[Any, ...]:
     return tuple(name for space in spaces for name, x in space.items() if type(x) is _SLOT)
 
 
+@functools.lru_cache(maxsize=1024)
+def _has_fields_in_c(kind: type) -> bool:
+    """Other than a container's, which are read."""
+    pointers = len(_slots_of(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    size = object.__basicsize__ + pointers * ctypes.sizeof(ctypes.c_void_p)
+    return kind.__basicsize__ > size and not issubclass(kind, tuple(_READERS))
+
+
 def _ignore(*_: Any) -> None:
     pass
 
 
 _SLOT = types.MemberDescriptorType
 _WRAPPERS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, property)
+_WRAPPED = ("__func__", "__self__", "fget", "fset", "__wrapped__")
 _KINDS: tuple[tuple[Any, Any], ...] = (
     (Tensor, Reach._tensor),
     ((torch.jit.ScriptModule, torch.jit.ScriptFunction, ScriptMethod), Reach._scripted),
@@ -360,7 +401,9 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
     ((*_WRAPPERS, staticmethod, classmethod, functools.partial, weakref.ref), Reach._wrapper),
     (types.ModuleType, Reach._python_module),
     (type, Reach._class),
-    ((*SCALARS, np.generic, range, slice, type(functools.cache(len))), _ignore),
+    (type(functools.cache(len)), Reach._wrapper),
+    ((np.generic, range, slice), _ignore),
+    (tuple(SCALARS), Reach._constant),
     ((*BUFFERS, *_GENERATORS, np.ndarray, io.IOBase, contextvars.ContextVar), Reach._opaque),
     ((logging.Logger, logging.LoggerAdapter), Reach._logger),
     (tuple(_READERS), Reach._container),
@@ -373,7 +416,7 @@ class _Visitors(dict[type, Any]):
             self.clear()
         found = next((visitor for base, visitor in _KINDS if issubclass(kind, base)), None)
         if found is None and str(kind.__module__).startswith(("torch._", "sympy")):
-            found = _ignore
+            found = Reach._constant
         elif found is None:
             is_builtin = isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType)
             found = Reach._iterator if is_builtin else Reach._object

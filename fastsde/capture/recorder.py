@@ -42,6 +42,7 @@ from fastsde.torch_internals import (
 )
 
 MAX_CALLS = 10_000
+_MAX_LENT_BYTES = 1 << 16
 
 _OF_TORCH = (torch.dtype, torch.device, torch.memory_format, torch.layout)
 _AS_THEY_ARE = frozenset([str, complex, type(None), type(...), *_OF_TORCH])
@@ -131,7 +132,7 @@ class Recorder(TorchFunctionMode):
         # By id: what lies within torch.func's wrappers, each with the wrapper around it.
         self._within: dict[int, tuple[Tensor, Tensor]] = {}
         # The arrays through which NumPy could write to a tensor, each with what it held.
-        self._lent: list[tuple[tuple[str, int], np.ndarray, bytes]] = []
+        self._lent: list[tuple[int, np.ndarray, bytes]] = []
         # Memory -> whether this call allocated it, and the tensors seen in it.
         self._memory: dict[int, tuple[bool, list[Tensor]]] = {}
         self._indexed, self._line = 0, ("", 0)
@@ -145,8 +146,9 @@ class Recorder(TorchFunctionMode):
             result = function(*inputs)
         parts = result if isinstance(result, tuple | list) else (result,)
         results = self._template([*(p for p in parts if isinstance(p, Tensor)), *inputs[2:]], 0)
-        for line, array, before in self._lent:
+        for entry, array, before in self._lent:
             if array.tobytes() != before:
+                line = self._lines[entry] if entry < len(self._lines) else self._line
                 self.obstacles.append(_refusal("numpy", line, "is written to", OUT_OF_PLACE))
         tensors, script = self._tensors, self.script
         last = script and (len(script.lines), script.structure.results)
@@ -234,7 +236,7 @@ class Recorder(TorchFunctionMode):
         else:
             outputs = result is True if name == "reads_requires_grad" else None
             if type(result) is np.ndarray:
-                self._lent.append((self._line, result, result.tobytes()))
+                self._lend(result)
         if self._is_derived:
             self._derived.update(outputs) if type(outputs) is tuple else self._derived.add(outputs)
         self._calls.append((func, arguments, keywords, outputs, rewritten, grad_enabled))
@@ -247,6 +249,9 @@ class Recorder(TorchFunctionMode):
         script, self.script = self.script, None
         if script:
             script.catch_up()
+
+    def _lend(self, array: np.ndarray) -> None:
+        self._lent.append((len(self._lines), array, array.tobytes()))
 
     def _locate(self) -> None:
         frame: Any = sys._getframe(2)
@@ -300,6 +305,7 @@ class Recorder(TorchFunctionMode):
             elif kind is slice:
                 item = (slice, *self._template((item.start, item.stop, item.step), FRACTIONS))
             elif kind is np.ndarray and item.dtype.kind in "biuf":
+                self._lend(item)
                 item = self._new(torch.from_numpy(item.copy()))
             elif kind is Tally or isinstance(item, np.number | np.bool_):
                 (item,) = self._template([plain(item) if kind is Tally else item.item()], lifts)
@@ -314,6 +320,9 @@ class Recorder(TorchFunctionMode):
             return slot
         crossing = self._crossing(tensor) if self._within or is_wrapper(tensor) else None
         if crossing is None:
+            with contextlib.suppress(RuntimeError, TypeError, ValueError):
+                if not tensor.untyped_storage().resizable() and tensor.nbytes <= _MAX_LENT_BYTES:
+                    self._lend(tensor.numpy())  # As from torch.from_numpy.
             self._given.append(len(self._tensors))
             return self._enter(tensor)
         (name, source, *rest), self._has_wrappers = crossing, True

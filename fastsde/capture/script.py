@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsde.capture.spelling import describe
+from fastsde.capture.spelling import describe, is_pointwise
 from fastsde.capture.trace import Trace
 
 
@@ -29,7 +29,7 @@ def can_script(structure: Any, trace: Trace) -> bool:
     several = {value.call.name for value in trace.values if value.call and value.output is not None}
     if trace.escapes or trace.signature.irregular or not several <= {"split", "chunk", "unbind"}:
         return False
-    return all(
+    return not _is_sized_by_contents(structure, trace) and all(
         not isinstance(function, str)
         and (describe(function).is_pure and outputs and not rewritten)
         and describe(function).name not in ("requires_grad", "broadcast_tensors", "contiguous")
@@ -37,6 +37,23 @@ def can_script(structure: Any, trace: Trace) -> bool:
         and not {"out", "memory_format"}.intersection(keywords)
         for function, _, keywords, outputs, rewritten, _ in structure.calls
     )
+
+
+def _is_sized_by_contents(structure: Any, trace: Trace) -> bool:
+    """As y[:, mask] is, or y[:, :n] and y.view(-1, n) for a tensor n."""
+    varying = [value for value in trace.values if value.depends]
+    slots = {value.index for value in (*trace.inputs, *varying)}
+    for call in (value.call for value in varying if value.call):
+        parts = [] if is_pointwise(call.name) else list(structure.calls[call.entry][1:3])
+        for part in parts:
+            if isinstance(part, tuple):
+                parts += part
+            elif hasattr(part, "number") and part.number not in slots:
+                shape, dtype = structure.tensors[part.number][:2]
+                is_count = not shape or call.name in ("repeat_interleave", "tensor_split")
+                if dtype in (torch.bool, torch.uint8) or (is_count and not dtype.is_floating_point):
+                    return True
+    return False
 
 
 class Script:

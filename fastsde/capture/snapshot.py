@@ -20,8 +20,10 @@ from torch import Tensor, nn
 from fastsde.capture.reach import BUFFERS, MODULE_KEYS, SCALARS, Holder, Reach
 
 MISSING: Any = object()
-# A larger array is compared by a sample of its elements, and cannot be put back.
+# A larger array is compared by its hash, and cannot be put back.
 _MAX_BYTES = 1 << 20
+# Beyond these, an array is compared by a sample of its elements, and a container by its length.
+_MAX_HASHED_BYTES, _MAX_ITEMS = 1 << 26, 100_000
 
 
 class Change(NamedTuple):
@@ -96,7 +98,7 @@ class Snapshot:
     def fingerprint(self, without: Iterable[tuple[int, Any]]) -> Hashable:
         """Equal if Python can tell no difference but by reading a tensor's values."""
         order, left_out = dict(zip(self.reach.objects, itertools.count())), set(without)
-        parts: list[Any] = [*self.reach.codes]
+        parts: list[Any] = [*self.reach.codes, *self.reach.constants]
         for position, holder in enumerate(self.reach.holders):
             entries = self.entries[position]
             for key in self._keys(holder, entries):
@@ -149,15 +151,17 @@ def _token(item: Any, order: int | None) -> Hashable:
     if issubclass(kind, types.FunctionType):
         return order, item.__code__
     is_named = issubclass(kind, type | types.ModuleType | types.BuiltinFunctionType | np.ufunc)
-    # What an object of C's holds is out of sight, so only the same one is taken to be the same.
-    is_walked = kind.__dictoffset__ or kind.__module__ in ("builtins", "numpy", "collections")
-    return order, item.__name__ if is_named else None if is_walked else id(item)
+    return order, item.__name__ if is_named else None
 
 
 def _state_of(item: Any) -> Any:
     if isinstance(item, np.ndarray):
-        stride = item.nbytes // _MAX_BYTES
-        return (item.flat[:: 64 * stride + 1] if stride else item).tobytes()
+        if item.nbytes > _MAX_HASHED_BYTES:
+            return item.flat[:: item.size >> 12 | 1].tobytes()
+        is_hashed = item.nbytes >= _MAX_BYTES and not item.dtype.hasobject
+        return (
+            xxhash.xxh3_128_digest(item.ravel("K").view(np.uint8)) if is_hashed else item.tobytes()
+        )
     if isinstance(item, torch.Generator):
         return item.get_state().numpy().tobytes()
     if isinstance(item, np.random.RandomState):
@@ -169,7 +173,10 @@ def _state_of(item: Any) -> Any:
     with contextlib.suppress(OSError, ValueError, NotImplementedError):
         if isinstance(item, random.Random | io.IOBase):
             return item.getstate() if isinstance(item, random.Random) else item.tell()
-        return bytes(item) if isinstance(item, BUFFERS) else len(item)
+        if isinstance(item, BUFFERS):
+            return bytes(item)
+        items = dict.values(item) if isinstance(item, dict) else item
+        return len(item) if len(item) > _MAX_ITEMS else hash(tuple(map(id, items)))
     return None
 
 

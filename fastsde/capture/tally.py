@@ -43,8 +43,10 @@ class Tally:
 
 
 def plain(item: Any) -> Any:
-    if type(item) in (list, tuple):
-        return type(item)(map(plain, item))
+    if type(item) is list or issubclass(type(item), tuple):
+        parts = list(map(plain, item))
+        is_same = all(map(operator.is_, parts, item))
+        return item if is_same else getattr(item, "_make", type(item))(parts)
     return item.read() if type(item) is Tally else item
 
 

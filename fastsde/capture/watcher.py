@@ -21,7 +21,7 @@ from fastsde.capture.recorder import Recorder
 from fastsde.capture.script import Script
 from fastsde.capture.snapshot import Change, Snapshot, write
 from fastsde.capture.stage import Stage
-from fastsde.capture.tally import Tally
+from fastsde.capture.tally import Tally, plain
 from fastsde.capture.timeline import VARYING_SHAPE
 from fastsde.errors import NotFusableError
 from fastsde.precision import is_autocasting
@@ -112,6 +112,9 @@ class Watcher:
         tallies = self._lend_tallies()
         try:
             result, recording = _within([*self._scopes, unseen], recorder.run, function, inputs)
+        except Exception:
+            recorder.catch_up()  # The exception may hold a blank, and its frames do.
+            raise
         finally:
             self.written += recorder.written
             summed = self._take_back(tallies)
@@ -189,8 +192,8 @@ class Watcher:
         others = []
         for change in self._changes():
             label, place, before, after = change
-            if place and type(after) is Tally:
-                write(self.reach.holders[place[0]], place[1], after.read())
+            if place and summed:
+                _remove_tallies(self.reach.holders[place[0]], place[1], after)
             is_number = type(before) in (int, float) and type(after) is type(before)
             if (
                 place
@@ -307,6 +310,19 @@ def _within(scopes: list[Any], function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     with scopes[0]:
         return _within(scopes[1:], function, *args)
+
+
+def _remove_tallies(holder: Holder, key: Any, item: Any) -> None:
+    """From what a call has stored, such as a record with the count in it."""
+    if type(item) in (int, float):
+        return
+    places = [(holder, key, item)]
+    for inner in Reach([item]).holders if type(item) is not Tally else ():
+        if not isinstance(inner.target, tuple | set | frozenset):
+            places += [(inner, *entry) for entry in inner.read(inner.target).items()]
+    for holder, key, item in places:
+        if (replaced := plain(item)) is not item and type(item) is not list:
+            write(holder, key, replaced)
 
 
 def _is_read(label: str) -> NotFusableError:

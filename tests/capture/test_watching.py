@@ -5,9 +5,12 @@ import collections
 import contextvars
 import ctypes
 import dataclasses
+import datetime
+import enum
 import functools
 import io
 import itertools
+import json
 import logging
 import math
 import random
@@ -17,6 +20,7 @@ import types
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -148,6 +152,14 @@ LATE_STATES = {
     "a deque": (collections.deque, lambda s: s.append(0), len),
     "a set": (set, lambda s: s.add(len(s)), len),
     "a long list": (lambda: [0] * 9000, lambda s: s.append(0), lambda s: len(s) - 9000),
+    "an item of a long list": (lambda: [0] * 9000, add_first, lambda s: s[0]),
+    "an item of a long dict": (lambda: dict.fromkeys(range(9000), 0), add_first, lambda s: s[0]),
+    "a huge array": (lambda: np.zeros(300_000), lambda s: np.add.at(s, 1, 1), lambda s: s[1]),
+    "beside a data set": (
+        lambda: {"pairs": [([], []) for _ in range(2000)], "log": [[[]]]},
+        lambda s: s["log"][0][0].append(0),
+        lambda s: len(s["log"][0][0]),
+    ),
     "an array": (lambda: array.array("i", [0]), add_first, lambda s: s[0]),
     "a large array": (lambda: np.zeros(100_000), lambda s: np.add.at(s, 1, 1), lambda s: s[1]),
     "a tensor's array": (
@@ -270,6 +282,124 @@ def test_what_python_made_of_t_is_not_kept_past_a_change(factor):
     assert_same_history(make, changes_what_t_picks, "cpu", dt=1 / 16)
 
 
+@functools.cache
+def cached_rate(t):
+    return RATES["late"] * t
+
+
+@functools.singledispatch
+def dispatched_rate(t):
+    raise TypeError
+
+
+dispatched_rate.register(float, lambda t: RATES["late"] * t)
+
+
+class Level(enum.IntEnum):
+    LOW, HIGH = 1, 2
+
+
+@dataclasses.dataclass
+class Growth:
+    base: float
+
+    def __pow__(self, t):
+        return self.base**t
+
+
+# How it is made for a rate of 1 or 2, and how it is read. At t = 0 the rate does not show.
+SCHEDULES = {
+    "pandas": (lambda k: pd.Series([0.0, k, 1]), lambda x, t: float(x.iloc[int(2 * t)])),
+    "a cached function": (lambda k: cached_rate.cache_clear(), lambda x, t: cached_rate(t)),
+    "a generic function": (lambda k: dispatched_rate, lambda x, t: x(t)),
+    "a partial": (lambda k: functools.partial([math.sin, math.tanh][k - 1]), lambda x, t: x(t)),
+    "a read-only mapping": (lambda k: types.MappingProxyType({0: k}), lambda x, t: x[0] * t),
+    "an enumeration": (Level, lambda x, t: x * t),
+    "a duration": (datetime.timedelta, lambda x, t: x.days * t),
+    "an operator": (Growth, lambda x, t: x**t),
+    "fields by position": (Growth, lambda x, t: dataclasses.astuple(x)[0] * t),
+}
+
+
+@pytest.mark.parametrize("schedule", named(SCHEDULES))
+def test_what_python_made_of_t_is_not_kept_past_a_change_that_is_hard_to_see(schedule):
+    build, read = schedule
+
+    def between(sde, turn):
+        RATES["late"], sde.schedule = 1 + turn, None
+        sde.schedule = build(1 + turn)
+
+    def make():
+        return lambda s, t, y: s.layer(y) * read(s.schedule, float(t)), lambda: None
+
+    assert_same_history(make, between, "cpu", solves=2, dt=1 / 8)
+
+
+def test_an_iterator_that_a_loop_advances():
+    def make():
+        source = (n for n in range(1000))
+
+        def drift(s, t, y):
+            for count in source:
+                return s.layer(y) if count < LATE else -y
+            raise AssertionError
+
+        return drift, lambda: None
+
+    assert_same_history(make, solves=2)
+
+
+def test_a_count_that_f_starts_to_store_is_a_number():
+    def make():
+        def drift(s, t, y):
+            state.calls += 1
+            if s.is_on:
+                log.append({"calls": state.calls, "pair": (state.calls, [state.calls])})
+            return s.layer(y)
+
+        state, log = NAMESPACE(), []
+        return drift, lambda: json.dumps(log)
+
+    assert_same_history(make, lambda sde, turn: setattr(sde, "is_on", turn == 2), dt=0.25)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda s, t, y: y[:, s.mask],
+        lambda s, t, y: y[:, : s.count],
+        lambda s, t, y: t.expand(len(y), s.count),
+    ],
+)
+def test_a_size_that_a_tensor_holds_is_not_kept_from_the_last_solve(pick):
+    def between(sde, turn):
+        sde.count = torch.tensor(2 + (turn == 3))
+        sde.mask = torch.arange(SIZE) < sde.count
+
+    def drift(s, t, y):
+        part = pick(s, t, y)
+        return s.layer(y) * part.sum(1, keepdim=True) / part.shape[1]
+
+    assert_same_history(lambda: (drift, lambda: None), between, "cpu", solves=4, dt=0.25)
+
+
+def test_an_exception_in_a_warm_solve_holds_real_values():
+    def drift(s, t, y):
+        hidden = s.layer(y)
+        if s.fails:
+            raise ValueError(hidden)
+        return hidden
+
+    sde, y0 = Custom(drift), initial_state()
+    sde.fails = False
+    for _ in range(3):
+        fastsde.sdeint(sde, y0, [0, 1], dt=0.25)
+    sde.fails = True
+    with pytest.raises(ValueError, match="tensor") as caught:
+        fastsde.sdeint(sde, y0, [0, 1], dt=0.25)
+    assert_matches(caught.value.args[0], sde.layer(y0))
+
+
 def test_a_new_context_for_each_batch_takes_no_further_calls(monkeypatch):
     sde = Custom(lambda s, t, y: y.sin() * s.encoded[min(int(5 * t), 3)] + s.listed[int(2 * t)])
     for turn in range(3):
@@ -328,7 +458,25 @@ def locked_mask(s, t, y):
         return F.dropout(s.layer(y))
 
 
-@pytest.mark.parametrize("drift", [frozen_for_a_while, locked_mask])
+def with_a_scratch_array(as_tensor):
+    def drift(s, t, y):
+        scratch = np.ones(SIZE)
+        scale = as_tensor(scratch)
+        first = y * scale
+        scratch[0] = 2
+        return s.layer(y) * scale - first
+
+    return drift
+
+
+@pytest.mark.parametrize(
+    "drift",
+    [
+        frozen_for_a_while,
+        locked_mask,
+        *map(with_a_scratch_array, (torch.from_numpy, torch.as_tensor)),
+    ],
+)
 def test_what_f_changes_and_puts_back(drift):
     assert_same_history(lambda: (drift, lambda: None), dt=0.25)
 

@@ -4,6 +4,8 @@ import torchcde
 import torchdiffeq
 
 import fastsde
+from fastsde.cache import CACHE
+from fastsde.kernels import cpu
 from tests.ode.fields import METHODS, Matrix, Network, solver, state, times
 from tests.support import assert_same_solve
 
@@ -135,3 +137,17 @@ def test_patch_sends_here_what_we_have_and_the_rest_on(monkeypatch):
 
 def _at_two(t, y):
     return y - 2
+
+
+def test_many_rows_take_the_product_in_one_pass(cpu_target, monkeypatch):
+    def spy(program):
+        fused = gather(program)
+        products.extend(n for n in fused.nodes if n.op == "regroup" and len(n.args) == 2)
+        return fused
+
+    gather, products = cpu._gather_products, []
+    monkeypatch.setattr(cpu, "_gather_products", spy)
+    CACHE.clear()
+    compare(Matrix(), (80,), method="euler")
+    # Forward sums the matrix's columns, and backward fills a matrix and sums its rows.
+    assert {node.width for node in products} >= {4, 12, 3}

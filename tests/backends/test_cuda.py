@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fastsde
-from fastsde import GSDE, LNSDE, FallbackWarning
+from fastsde import GSDE, LNSDE, FallbackWarning, cli
 from fastsde.backends import cuda
 from fastsde.backends.choosing import registry
 from fastsde.errors import KernelUnavailableError
@@ -72,8 +72,24 @@ def test_each_team_with_blocks_that_take_several_tiles(monkeypatch, memory, team
     assert blocks["backward"] < blocks["forward"]
 
 
-def test_the_main_job_equals_the_cpus(monkeypatch):
-    """A training step of the network of `fastsde train --model gsde`, on BasicMotions with gaps."""
+@pytest.mark.matrix
+def test_an_epoch_of_the_train_command_equals_the_cpus(monkeypatch, tmp_path):
+    estimators = pytest.importorskip("fastsde.estimators")
+
+    def trained(name):
+        command = "train BasicMotions --drop 0.5 --model gsde --max-epochs 1 --quiet -o"
+        assert not cli.main([*command.split(), str(tmp_path / name)])
+        return estimators.load(tmp_path / name).history_
+
+    expected = trained("cpu.npz")
+    backend = SimulatedBackend().install(monkeypatch)
+    monkeypatch.setitem(registry.AUTO, "cpu", ("cuda",))
+    for name, losses in trained("cuda.npz").items():
+        assert losses == pytest.approx(expected[name], rel=1e-5)
+    assert any(launch.name == "backward" for launch in backend.launches)
+
+
+def test_a_training_step_on_basic_motions_with_gaps_equals_the_cpus(monkeypatch):
     datasets = pytest.importorskip("sktime.datasets")
     x, labels = datasets.load_basic_motions("train", return_type="numpy3D")
     x = torch.from_numpy(x).float().mT[:32]

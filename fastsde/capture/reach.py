@@ -5,6 +5,7 @@ the attributes whose names occur in the code that it has met, so a trainer or a 
 merely hangs on a module is left alone.
 """
 
+import abc
 import array
 import collections
 import contextvars
@@ -36,6 +37,8 @@ from fastsde.torch_internals import (
 SCALARS = frozenset(
     [int, float, bool, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size]
 )
+# Their repr says all about them.
+PRINTABLE = (np.generic, range, slice, torch.finfo, torch.iinfo, torch.layout, torch.memory_format)
 MAX_OBJECTS = 5_000
 # The items of a longer container are most likely data, and are followed after all else.
 _FEW_ITEMS = 64
@@ -393,6 +396,9 @@ def _ignore(*_: Any) -> None:
 _SLOT = types.MemberDescriptorType
 _WRAPPERS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, property)
 _WRAPPED = ("__func__", "__self__", "fget", "fset", "__wrapped__")
+_HOLD_NO_VALUE = tuple(
+    map(type, (threading.Lock(), threading.RLock(), vars(abc.ABC)["_abc_impl"], ...))
+)
 _KINDS: tuple[tuple[Any, Any], ...] = (
     (Tensor, Reach._tensor),
     ((torch.jit.ScriptModule, torch.jit.ScriptFunction, ScriptMethod), Reach._scripted),
@@ -402,7 +408,7 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
     (types.ModuleType, Reach._python_module),
     (type, Reach._class),
     (type(functools.cache(len)), Reach._wrapper),
-    ((np.generic, range, slice), _ignore),
+    ((*PRINTABLE, *_HOLD_NO_VALUE), _ignore),
     (tuple(SCALARS), Reach._constant),
     ((*BUFFERS, *_GENERATORS, np.ndarray, io.IOBase, contextvars.ContextVar), Reach._opaque),
     ((logging.Logger, logging.LoggerAdapter), Reach._logger),

@@ -17,7 +17,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from fastsde.capture.reach import BUFFERS, MODULE_KEYS, SCALARS, Holder, Reach
+from fastsde.capture.reach import BUFFERS, MODULE_KEYS, PRINTABLE, SCALARS, Holder, Reach
 
 MISSING: Any = object()
 # A larger array is compared by its hash, and cannot be put back.
@@ -146,7 +146,7 @@ def _token(item: Any, order: int | None) -> Hashable:
     kind = type(item)
     if issubclass(kind, Tensor) and not nn.parameter.is_lazy(item):
         return order, item.shape, item.dtype, item.device, item.requires_grad
-    if issubclass(kind, np.generic | range | slice):
+    if issubclass(kind, PRINTABLE):
         return repr(item)
     if issubclass(kind, types.FunctionType):
         return order, item.__code__
@@ -158,10 +158,9 @@ def _state_of(item: Any) -> Any:
     if isinstance(item, np.ndarray):
         if item.nbytes > _MAX_HASHED_BYTES:
             return item.flat[:: item.size >> 12 | 1].tobytes()
-        is_hashed = item.nbytes >= _MAX_BYTES and not item.dtype.hasobject
-        return (
-            xxhash.xxh3_128_digest(item.ravel("K").view(np.uint8)) if is_hashed else item.tobytes()
-        )
+        if item.nbytes < _MAX_BYTES or item.dtype.hasobject:
+            return item.tobytes()
+        return xxhash.xxh3_128_digest(np.asarray(item).ravel("K").view(np.uint8).data)
     if isinstance(item, torch.Generator):
         return item.get_state().numpy().tobytes()
     if isinstance(item, np.random.RandomState):

@@ -180,7 +180,7 @@ def test_falls_back_and_says_why(trap):
     (warning,) = assert_equals_torchsde(Custom(drift))
     assert reason in str(warning.message)
     # TorchScript is found before f runs, so the line is that of f itself.
-    assert re.search(r"(test_capture_traps|sdes)\.py:\d+", str(warning.message))
+    assert re.search(r"(test_traps|sdes)\.py:\d+", str(warning.message))
     assert warning.filename.endswith("sdes.py")
 
 

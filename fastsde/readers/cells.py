@@ -99,14 +99,17 @@ def refuse_first(faults: np.ndarray, cells: pd.Series, fault: str) -> None:
 
 
 def without_blank_rows(table: pd.DataFrame) -> pd.DataFrame:
-    rows = np.flatnonzero(is_blank(table.iloc[:, 0]))
-    cells = table.iloc[rows].to_numpy(object)
-    return table.drop(index=table.index[rows[(np.where(pd.isna(cells), "", cells) == "").all(1)]])
+    is_empty = np.logical_and.reduce([is_blank(cells) for _, cells in table.items()])
+    count = len(table) - is_empty.sum()
+    # Mostly only the last rows are, and a slice copies nothing.
+    return table[~is_empty] if is_empty[:count].any() else table.iloc[:count]
 
 
 def distinct(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:
     """Each cell's place among the different ones, and the first cell of each kind."""
     codes, found = pd.factorize(cells, use_na_sentinel=False)
+    if len(found) == len(cells):
+        return codes, cells
     # Codes are given out in order, so each one's first row is where their maximum rises.
     return codes, cells.iloc[np.searchsorted(np.maximum.accumulate(codes), range(len(found)))]
 

@@ -21,7 +21,7 @@ _PIECES = {
     r"(?<!%)(mon|tue|wed|thu|fri|sat|sun)[a-z]*": "%a",
     r"(?<!%)(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*": "%b",
     r"\d{4}": "%Y",
-    r"(?<=q)[1-4]|[1-4](?=q)": "%q",
+    r"(q(?:tr|uarter)? ?)[1-4]|[1-4](?=q)": r"\1%q",
     r"(w(?:eek|k)? ?)\d\d?": r"\1%V",
 }
 _ORDERS = "dmY mdY Ymd dmy mdy ymd dbY dby bdY bdy Ybd mY Ym bY Yb by Yq qY qy YV VY YVu"
@@ -45,6 +45,8 @@ def to_dates(texts: pd.Series, form: str | None) -> pd.DatetimeIndex:
     """In UTC if they have zones. A quarter, month or week is its first day."""
     if not form and texts.iloc[0].endswith(("UTC", "GMT")):
         texts = texts.str.replace(" ?(?:UTC|GMT)$", "Z", regex=True)
+    if not form and re.fullmatch(r"[-\d]{10}/[-\d]{10}", texts.iloc[0]):  # pandas' weeks
+        texts = texts.str.replace("/.*", "", regex=True)
     readings = {each: parse(texts, each) for each in ([form] if form else _formats(texts.iloc[0]))}
     whole = {each: dates for each, dates in readings.items() if not dates.hasnans}
     if not whole:
@@ -56,11 +58,7 @@ def to_dates(texts: pd.Series, form: str | None) -> pd.DatetimeIndex:
         )
     (found, dates), *others = whole.items()
     # Jan-18, Jan-19 may as well be days, as a spreadsheet shows them.
-    if (
-        not form
-        and re.fullmatch(r"%[bB].?%y", found)
-        and len(set(dates[:4].month)) < len(texts[:4])
-    ):
+    if not form and re.fullmatch(r"%[bB].?%y", found) and dates[:4].month.has_duplicates:
         others = [(found.replace("%y", "%d"), dates + pd.Timedelta(days=1))]
     for other_form, other in others:
         if len(differing := texts[dates != other]):
@@ -116,4 +114,4 @@ def parse(texts: pd.Series, form: str) -> pd.DatetimeIndex:
 
 
 def packed_width(form: str) -> int:
-    return sum({"Y": 4, "G": 4, "j": 3, "q": 1}.get(letter, 2) for letter in form[1::2])
+    return sum({"Y": 4, "G": 4, "j": 3, "f": 3, "q": 1}.get(letter, 2) for letter in form[1::2])

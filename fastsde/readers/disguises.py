@@ -86,10 +86,12 @@ def _check_ends(values: np.ndarray, what: str, options: Options) -> None:
     """Refuses the lowest or highest value if it looks like a marker, and stands apart."""
     kept = np.array(options.real_values, np.float32)
     with np.errstate(over="ignore"):
-        ends = np.array([np.fmin.reduce(values), np.fmax.reduce(values)], np.float32)
-        if not (np.isin(abs(ends), _USUAL).any() or (ends[0] < 0 and ends[0].is_integer())):
-            return
-        levels, counts = np.unique(values[~np.isnan(values)].astype(np.float32), return_counts=True)
+        rounded = values.astype(np.float32)
+    ends = np.array([np.fmin.reduce(rounded), np.fmax.reduce(rounded)])
+    recurs = np.array([np.count_nonzero(rounded == end) > 1 for end in ends])
+    if not (np.isin(abs(ends), _USUAL) | recurs).any():
+        return
+    levels = np.unique(rounded[~np.isnan(rounded)])
     is_usual = np.isin(abs(levels), _USUAL)
     suspects, rest = levels[is_usual], levels[~is_usual].astype(float)
     if len(rest):
@@ -99,9 +101,11 @@ def _check_ends(values: np.ndarray, what: str, options: Options) -> None:
     else:
         suspects = suspects[suspects <= -999]
     # Any negative whole number that recurs well below readings that have no sign, as -1 or -200.
-    is_lone = len(levels) > 10 and counts[0] > 1 and levels[0] < 0 <= levels[1]
+    is_lone = len(levels) > 10 and recurs[0] and levels[0] < 0 <= levels[1]
     if is_lone and levels[0].is_integer() and np.ptp(levels[:2]) > 5 * np.median(np.diff(levels)):
         suspects = np.append(suspects, levels[0])
+    if len(levels) > 10:  # And any end that recurs, and dwarfs all that lies between the ends.
+        suspects = np.append(suspects, ends[recurs & (abs(ends) / 100 > abs(levels[1:-1]).max())])
     for marker in np.setdiff1d(suspects, kept):
         value = values[np.nanargmin(abs(values - marker))].item()
         text = str(marker if abs(value) < 1e5 else value).removesuffix(".0")

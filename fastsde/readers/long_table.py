@@ -27,10 +27,8 @@ def from_cells(
         raise ValueError(f"two columns are named {shown(twin)}. Rename one, or add a header.")
     found = columns.find_roles(table := columns.with_joined_times(table, options), options)
     long = None if found["time"] or options.time_column else melted(table, found, options)
-    roles, table = (
-        columns.settle_roles(found, list(names), options),
-        table if long is None else long,
-    )
+    table = table if long is None else long
+    roles = columns.settle_roles(found, list(names), options)
     X, index, decimal = _panel(table, roles, separator, options)
     if options.unlabelled:
         is_utc = bool(have_zones(as_text(table[roles["time"]].iloc[:1]))[0])

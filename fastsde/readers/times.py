@@ -1,6 +1,8 @@
 """Time stamps: numbers, dates or durations, never guessed where they can be read two ways."""
 
 import contextlib
+import itertools
+import re
 
 import numpy as np
 import pandas as pd
@@ -13,20 +15,13 @@ from fastsde.readers.options import Options
 from fastsde.readers.quantities import is_duration, to_durations
 from fastsde.readers.wording import shown
 
-_PACKED = ("%Y%m", "%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S")
-_PERHAPS_PACKED = (
-    "%Y%q",
-    "%Y%V",
-    "%Y%j",
-    "%y%m%d",
-    "%d%m%Y",
-    "%m%d%Y",
-    "%d%m%y",
-    "%m%Y",
-    "%H%M",
-    "%H%M%S",
-)
+_PACKED = ("%Y%m", "%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%Y%m%d%H%M%S%f")
+_PERHAPS_PACKED = ("%Y%q", "%Y%V", "%Y%j", "%y%m%d", "%d%m%Y", "%m%d%Y", "%d%m%y", "%m%Y")
+# Many counts fit these. They are suspect only if they step evenly as dates, and not as numbers.
+_CLOCKS = ("%H%M", "%H%M%S", "%y%m%d%H", "%y%m%d%H%M", "%y%m%d%H%M%S", "%d%m%Y%H", "%m%d%Y%H")
+_PACKED_IF_EVEN = (*_CLOCKS, "%y%m", "%m%y", "%m%d", "%m%d%y", "%y%j")
 _MONTH_AND_YEAR = r"(0?[1-9]|1[012])\.(19|20)\d\d"
+_YEAR_AND_NUMBER = r"\d{4}[-_/:. HST]*\d\d?|[HST]?\d\d?[-_/:. HST]+\d{4}"
 
 
 def are_numbers(cells: pd.Series, options: Options) -> bool:
@@ -50,6 +45,8 @@ def to_times(cells: pd.Series, decimal: str, options: Options) -> pd.Categorical
     elif not options.date_format and is_duration(firsts.iloc[0]):
         times = to_durations(firsts, "time column", options)
     times = dates.to_dates(as_text(firsts), options.date_format) if times is None else times
+    if isinstance(times, pd.DatetimeIndex) and not options.date_format:
+        _check_months(times, str(firsts.iloc[0]))
     ranks, levels = pd.factorize(pd.Index(times), sort=True)
     return pd.Categorical.from_codes(ranks[codes], levels, validate=False)
 
@@ -66,16 +63,23 @@ def _to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
 
 def _unpacked(numbers: np.ndarray, cells: pd.Series) -> np.ndarray | pd.DatetimeIndex:
     """Dates if they are packed, as 202012 and 2020.12 are, or serial. Else the numbers."""
-    if "date" in str(cells.name).casefold() and numbers.min() > 20_000 and numbers.max() < 60_000:
-        return pd.to_datetime(numbers, unit="D", origin="1899-12-30").round("s")  # a spreadsheet's
+    is_serial = (
+        "date" in str(cells.name).casefold() and 20e3 < numbers.min() <= numbers.max() < 60e3
+    )
     whole, point = numbers, ""
     if numbers.dtype.kind == "f":
-        scales = [n for n in (10, 100) if abs(numbers * n - (numbers * n).round()).max() < 0.02]
-        if not (scales and numbers.min() > 1600 and numbers.max() < 2100):
-            return numbers
-        whole, point = (numbers * scales[0]).round().astype(int), "."
-    texts, width = pd.Series(whole, cells.index).astype(TEXT), len(str(whole.max()))
-    for form in (*_PACKED, *_PERHAPS_PACKED):
+        # The point follows a year, or a day.
+        for day, scale in itertools.product((1, 10**4), (10**4, 100, 10)):
+            is_dated = (
+                1600 * day < numbers.min() <= numbers.max() < 2100 * day and scale <= 100 * day
+            )
+            if is_dated and abs(numbers * scale - (numbers * scale).round()).max() < 0.02:
+                whole, point = (numbers * scale).round().astype(int), "."
+    elif 19_000 < numbers.min() < 21_000 and 190_000 < numbers.max() < 210_000:
+        whole = np.where(numbers < 10**5, numbers // 10 * 100 + numbers % 10, numbers)  # as 20209
+    width = len(str(whole.max())) if whole.dtype.kind == "i" else 0
+    texts = pd.Series(whole, cells.index).astype(TEXT)
+    for form in (*_PACKED, *_PERHAPS_PACKED * (not is_serial), *_PACKED_IF_EVEN):
         if dates.packed_width(form) - width not in (0, 1) or (point and "%Y" not in form):
             continue
         head = dates.parse(texts.iloc[:1000], form)
@@ -83,13 +87,32 @@ def _unpacked(numbers: np.ndarray, cells: pd.Series) -> np.ndarray | pd.Datetime
         fits = np.mean((head.year >= (1600 if width < 9 else 1900)) & (head.year < 2100))
         if form in _PACKED and fits == 1:
             return dates.to_dates(texts, form)
-        if form.startswith("%H"):  # Many counts fit a clock, but only a clock's step is then even.
-            steps = [len(set(np.diff(np.sort(each)))) for each in (head.asi8, whole[:1000])]
-            fits *= len(head) >= 10 and steps[0] == 1 < steps[1]
+        if form in _PACKED_IF_EVEN:
+            fits *= len(head) >= 10 and _is_even(head.asi8) and not _is_even(whole[:1000])
         if len(head) > 2 and fits >= (0.8 if form in _PACKED else 1):
+            form = re.sub("^(%Y%m%d|%Y)", rf"\1{point}", form)
             raise ValueError(
                 f"times such as {shown(cells.iloc[0])} on line {cells.index[0]} look like packed "
-                f"dates. Pass --date-format '{form.replace('%Y', '%Y' + point)}' or their own "
-                "format, or --date-format number if they are plain numbers."
+                f"dates. Pass --date-format '{form}' or their own format, or --date-format number "
+                "if they are plain numbers."
             )
+    if is_serial:
+        return pd.to_datetime(numbers, unit="D", origin="1899-12-30").round("s")  # a spreadsheet's
     return numbers
+
+
+def _is_even(times: np.ndarray) -> bool:
+    """To within what months differ by."""
+    steps = np.diff(np.sort(times).astype(float))
+    return bool(steps.max() <= 31 / 28 * steps.min() * 1.001)
+
+
+def _check_months(times: pd.DatetimeIndex, text: str) -> None:
+    """The number beside a year may also count quarters or halves, or be the next year."""
+    if times.year.nunique() > 1 and re.fullmatch(_YEAR_AND_NUMBER, text):
+        is_fiscal = len(times) > 2 and (times.month == (times.year + 1) % 100).all()
+        if is_fiscal or set(times.month) in ({1, 2}, {1, 2, 3, 4}):
+            raise ValueError(
+                f"times such as {shown(text)} may be no months. Pass --date-format, as in '%Y-%m' "
+                "for months or '%Y-%q' for quarters. Write half years and fiscal years as dates."
+            )

@@ -58,9 +58,7 @@ def _later(starts: pd.DatetimeIndex, steps: np.ndarray, frequency: str) -> np.nd
         days = np.where(starts.is_month_end, lengths, np.minimum(starts.day, lengths))
         return months + (days - 1).astype("m8[D]") + (starts - starts.normalize()).to_numpy()
     step = _STEPS.get(frequency, frequency.replace("_", " "))
-    if frequency not in _STEPS and not re.fullmatch(
-        r"[1-9]\d{0,3} (second|minute|hour|day)s?", step
-    ):
+    if not (frequency in _STEPS or re.fullmatch(r"[1-9]\d{0,3} (second|minute|hour|day)s?", step)):
         known = ", ".join([*_STEPS, *_MONTHS])
         raise ValueError(f"its @frequency {shown(frequency)} is not like 10_minutes, nor {known}.")
     return starts.to_numpy() + steps * pd.Timedelta(step).to_timedelta64().astype("m8[us]")

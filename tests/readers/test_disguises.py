@@ -20,6 +20,9 @@ WEIGHTS = list(range(60, 90))
         ([0, 180, 360], 999),
         (WEIGHTS, -1),
         (WEIGHTS, -200),
+        (WEIGHTS, 88888),
+        (list(range(-9, 9)), -9998),
+        (list(range(-9, 9)), 1e36),
         ([], -999),
     ],
 )

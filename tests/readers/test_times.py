@@ -24,6 +24,8 @@ PLAIN = {
     **dict.fromkeys(["%Y%m", "%Y.%m", "%Y-%m", "%Y/%m", "%m/%Y", "%m.%Y", "%YM%m"], MONTHS),
     **dict.fromkeys(["%Y %b", "%b %Y", "%B %Y", "%b-%y", "%Y-%b", "%Y\u5e74%m\u6708"], MONTHS),
     **dict.fromkeys(["%Y Q%q", "%YQ%q", "%Y-q%q", "Q%q %Y", "%qQ%Y", "Q%q/%y"], QUARTERS),
+    **dict.fromkeys(["%Y Qtr%q", "%Y Quarter %q"], QUARTERS),
+    **dict.fromkeys(["%Y%m%d.%H", "%Y%m%d.%H%M", "%Y%m%d%H%M%S000"], HOURS),
     **dict.fromkeys(["%G-W%V", "%GW%V", "%G W%V", "%G-W%V-%u", "Week %V %G"], WEEKS),
     **dict.fromkeys(["%Y%m%d", "%d%b%Y", "%d-%b-%y", "%A, %B %d, %Y", "%Y/%m/%d"], DAYS),
     **dict.fromkeys(["%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%Y%m%dT%H%M%S"], HOURS),
@@ -48,6 +50,12 @@ def test_what_reads_one_way_is_a_date(load, form):
         ("%Y%j", DAYS),
         ("%y%m%d", DAYS),
         ("%d%m%Y", DAYS),
+        ("%y%m", MONTHS),
+        ("%m%y", MONTHS),
+        ("%m%d%y", DAYS + pd.Timedelta(days=60)),
+        ("%y%m%d%H", HOURS),
+        ("%y%m%d%H%M", HOURS),
+        ("%d%m%Y%H", HOURS),
         ("%H%M", pd.date_range("1900-01-01 09:00", periods=12, freq="15min")),
     ],
 )
@@ -87,6 +95,11 @@ def test_a_spreadsheets_serial_numbers_are_dates_in_a_column_of_that_name(load):
     assert load(with_times(45_322).replace("date", "time"))[0].index.tolist() == [("a", 45_322)]
 
 
+def test_months_without_their_zero_and_pandas_weeks(load):
+    assert times(load, [f"{date.year}{date.month}" for date in MONTHS]) == MONTHS.tolist()
+    assert times(load, WEEKS.to_period("W")) == WEEKS.tolist()
+
+
 def test_two_digit_years_are_in_the_past(load):
     years = pd.date_range("1960-01-31", periods=20, freq="12ME")
     assert times(load, spelt(years, "%d %b %y")) == years.tolist()
@@ -100,6 +113,9 @@ def test_two_digit_years_are_in_the_past(load):
         (["2020Q4", "2020Q5"], "line 3: the time '2020Q5'"),
         (["2021-W52", "2021-W53"], "line 3: the time '2021-W53'"),
         ([*spelt(MONTHS, "%Y%m"), "202013"], "packed dates"),
+        *((spelt(QUARTERS, form), "no months") for form in ("%Y-%q", "%Y:%q", "%YT%q", "%Y0%q")),
+        (["2000H1", "2000H2", "2001H1"], "no months"),
+        (["2000/01", "2001/02", "2002/03"], "no months"),
         (["31 Jan 39", "31 Jan 42"], "either century"),
     ],
 )

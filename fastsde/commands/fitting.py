@@ -8,7 +8,6 @@ import numpy as np
 from fastsde.commands.arguments import PAPER, SDES, TRAINING, given
 from fastsde.commands.data import Examples
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDERegressor
-from fastsde.estimators.common.options import PaperOptionError
 from fastsde.readers.numbers import number
 from fastsde.readers.wording import listed, shown
 
@@ -25,15 +24,15 @@ def fit(
     elif getattr(arguments, "compare", False) or set(getattr(arguments, "models", ())) & set(SDES):
         # Those options are for the others that are compared.
         options = {name: value for name, value in options.items() if name not in PAPER}
-    estimator = kind(random_state=seed, device=arguments.device, verbose=verbose, **options)
-    try:
-        return converged(estimator.fit(*examples))
-    except PaperOptionError as error:
+    # The estimators cannot tell an option that is given at its default from one that is left out.
+    elif ignored := [name for name in PAPER if name in options]:
         raise ValueError(
-            f"--{error.option.replace('_', '-')} is an option of the paper's network, which the "
+            f"--{ignored[0].replace('_', '-')} is an option of the paper's network, which the "
             f"ensemble would ignore. Leave it out, or pass --model{'s' * ('models' in arguments)} "
             f"with one of {', '.join(SDES)}."
-        ) from None
+        )
+    estimator = kind(random_state=seed, device=arguments.device, verbose=verbose, **options)
+    return converged(estimator.fit(*examples))
 
 
 def converged(estimator: Any) -> Any:

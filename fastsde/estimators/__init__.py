@@ -9,8 +9,11 @@ from fastsde.estimators.common.missing import drop
 from fastsde.estimators.forecasting.forecaster import NeuralSDEForecaster
 from fastsde.estimators.imputing.imputer import NeuralSDEImputer
 from fastsde.estimators.saving.archive import load, save
+from fastsde.estimators.saving.migrations import alias_moved_modules
 from fastsde.estimators.supervised.classifier import NeuralSDEClassifier
 from fastsde.estimators.supervised.regressor import NeuralSDERegressor
+
+alias_moved_modules()
 
 __all__ = [
     "NeuralSDEClassifier",

@@ -212,7 +212,7 @@ def test_the_seed_and_the_options_reach_the_model(run):
 def test_only_a_named_model_is_the_papers(run):
     assert load("model.npz").get_params() == NeuralSDEClassifier(random_state=0).get_params()
     for command, option in (("train -o new.npz", "--model"), ("robustness", "--models")):
-        err = run(f"{command} data.csv --hidden-channels 4 --quiet", 1).err
+        err = run(f"{command} data.csv --hidden-channels 32 --quiet", 1).err  # even at its default
         assert re.fullmatch(rf"fastsde: error: --hidden-channels .* {option} with one of .*\n", err)
     out = run(f"robustness data.csv --models ensemble gsde --rates 0 --repeats 1 {SMALL}").out
     assert re.search("ensemble +gsde", out)

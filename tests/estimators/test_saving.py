@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sktime import base as sktime_base
 from sktime.exceptions import NotFittedError
 
 from fastsde import files
@@ -82,6 +83,14 @@ def sample_answers(estimator):
 def test_files_of_later_versions_answer_as_they_did(name, version, path):
     save(estimator := load(SAVED / f"{name}-{version}.npz"), path)
     for each in (estimator, load(path)):
+        np.testing.assert_allclose(sample_answers(each), estimator.metadata_["answers"], atol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:No data was held out")
+@pytest.mark.parametrize("name", ["classifier", "regressor", "forecaster", "imputer"])
+def test_pickles_from_the_time_of_the_second_version_answer_as_they_did(name, path):
+    save(estimator := sktime_base.load(SAVED / f"{name}-pickle.zip"), path)
+    for each in (estimator, pickle.loads(pickle.dumps(estimator)), load(path)):
         np.testing.assert_allclose(sample_answers(each), estimator.metadata_["answers"], atol=2e-3)
 
 

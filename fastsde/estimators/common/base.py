@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from sktime.base import BaseEstimator
 
-from fastsde.estimators.saving import archive
+from fastsde.estimators.common.randomness import seeded_layers
+from fastsde.estimators.saving import archive, migrations
 
 
 class SDEEstimator(BaseEstimator):
@@ -33,6 +34,15 @@ class SDEEstimator(BaseEstimator):
         if isinstance(path, str | Path) and Path(path).suffix.casefold() == ".npz":
             return archive.save(self, path)
         return super().save(path, serialization_format)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "network_" in state:
+            migrations.upgrade_unpickled(self)
+
+    def _build(self) -> None:
+        with seeded_layers(self._seed):
+            self.network_: Any = self._make_network().float().eval()
 
     def _export(self) -> dict[str, Any]:
         return {"history": self.history_} | {key: getattr(self, f"_{key}") for key in self._saved}

@@ -38,9 +38,8 @@ class Calibration(NamedTuple):
             groups = np.broadcast_to(groups, errors.shape)[seen]
             # Means of roots, since a few errors are often far larger than the rest.
             roots, counts = np.sqrt(sizes) + 1e-6, np.bincount(groups, minlength=count)
-            logs = 2 * np.log(
-                (np.bincount(groups, roots / roots.mean(), count) + 0.1) / (counts + 0.1)
-            )
+            totals = np.bincount(groups, roots / roots.mean(), count)
+            logs = 2 * np.log((totals + 0.1) / (counts + 0.1))
             # Groups differ only as far as chance does not explain it.
             chance = _FACTOR_NOISE * len(sizes) / cases / counts.clip(1)
             real = max(0, np.average(logs**2 - chance, weights=counts))

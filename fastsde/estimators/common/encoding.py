@@ -147,12 +147,10 @@ class Encoder:
         place = self.places(panel)
         ends = place[panel.lasts] + 1
         shape = len(panel), max(least_points or self.points, ends.max())
-        cells, seen = panel.series * shape[1] + place, ~np.isnan(values)
+        cells = panel.series * shape[1] + place
         firsts = np.flatnonzero(np.diff(cells, prepend=-1))
         x = np.full((shape[0] * shape[1], values.shape[1]), np.nan, np.float32)
-        with np.errstate(invalid="ignore"):
-            totals = np.add.reduceat(np.where(seen, values, 0), firsts)
-            x[cells[firsts]] = totals / np.add.reduceat(seen, firsts, dtype=int)
+        x[cells[firsts]] = stamps.averaged(values, firsts)
         return torch.from_numpy(x).unflatten(0, shape), torch.from_numpy(ends)
 
     def path(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -180,13 +178,16 @@ class Encoder:
         flat = torch.zeros_like(slope)
         return torch.cat([x[:, :-1], slope, flat, flat], -1), times
 
-    def places(self, panel: Panel) -> np.ndarray:
-        """The grid point of each row."""
+    def check_clock(self, panel: Panel) -> None:
         if panel.clock != self.clock:
             raise ValueError(
                 f"X has {panel.clock} for times, but the training data had {self.clock}. "
                 "Give times in the same way."
             )
+
+    def places(self, panel: Panel) -> np.ndarray:
+        """The grid point of each row."""
+        self.check_clock(panel)
         place = np.rint(panel.elapsed / self.spacing)
         if place.max() > MAX_STRETCH * self.points:
             raise ValueError(
@@ -206,9 +207,8 @@ class Encoder:
         if not self.channels and set(panel.channels or ()) == set(numbers):
             return dataclasses.replace(self, channels=[*numbers])._in_order(panel)
         if self.channels and panel.channels and self.channels != panel.channels:
-            if sorted(map(repr, self.channels)) != sorted(map(repr, panel.channels)) or len(
-                set(self.channels)
-            ) < len(self.channels):
+            has_twins = len(set(self.channels)) < len(self.channels)
+            if has_twins or sorted(map(repr, self.channels)) != sorted(map(repr, panel.channels)):
                 raise ValueError(
                     f"X has the channels {panel.channels}, but the training data had "
                     f"{self.channels}. Pass those, with NaN for one that was not observed."

@@ -1,6 +1,7 @@
 """Frames of one series or many: time is the index's last level, and the others name the series."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,8 @@ def is_timed(data: Any) -> bool:
 
 def refuse_categories(frame: pd.DataFrame) -> None:
     for name, column in frame.items():
-        if (
-            column.dtype.kind == "O"
-            and column.notna().any()
-            and not is_numeric_dtype(column.infer_objects())
-        ):
+        has_objects = column.dtype.kind == "O" and column.notna().any()
+        if has_objects and not is_numeric_dtype(column.infer_objects()):
             raise TypeError(f"Channel {name!r} of X is categorical. Encode it or remove it.")
 
 
@@ -46,12 +44,11 @@ def sorting(frame: pd.DataFrame) -> np.ndarray:
     return np.lexsort((pd.factorize(times(frame), sort=True)[0], series_numbers(frame)))
 
 
-def as_panel(frame: pd.DataFrame) -> Panel:
-    """Its rows are in the order of `sorting`."""
-    index = pd.MultiIndex.from_arrays([series_numbers(frame), times(frame)])
-    return dataclasses.replace(
-        Panel.read(frame.set_axis(index)), labels=frame.index[sorting(frame)]
-    )
+def as_panel(frame: pd.DataFrame, in_steps: Callable[[pd.Index], Any] = pd.Index) -> Panel:
+    """Its rows are in the order of `sorting`. `in_steps` may turn the times into numbers."""
+    index = pd.MultiIndex.from_arrays([series_numbers(frame), in_steps(times(frame))])
+    panel = Panel.read(frame.set_axis(index))
+    return dataclasses.replace(panel, labels=frame.index[sorting(frame)])
 
 
 def with_times(index: pd.Index, new: Any) -> pd.Index:

@@ -97,9 +97,8 @@ class FinalStateNetwork(nn.Module):
         return self.sde(coeffs, times, method=self.method, **noise)
 
     def final_states(self, coeffs: Tensor, times: Tensor, ends: Tensor, **noise: Any) -> Tensor:
-        return self.states(coeffs, times, **noise)[
-            torch.arange(len(ends), device=ends.device), ends
-        ]
+        series = torch.arange(len(ends), device=ends.device)
+        return self.states(coeffs, times, **noise)[series, ends]
 
     def forward(self, z: Tensor, generator: torch.Generator) -> Tensor:
         return self.head(self.standardiser(z), generator)

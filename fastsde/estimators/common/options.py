@@ -13,20 +13,6 @@ from fastsde.estimators.common.networks import MODELS
 Rule = tuple[Callable[[Any], bool], str]
 
 
-class PaperOptionError(ValueError):
-    """Names an option that the ensemble would ignore."""
-
-    def __init__(self, option: str) -> None:
-        super().__init__(option)
-        self.option = option
-
-    def __str__(self) -> str:
-        return (
-            f"{self.option} is an option of the paper's architecture, which the ensemble would "
-            'ignore. Leave it out, or name a model= or architecture="paper" to train that one.'
-        )
-
-
 def one_of(choices: Collection[str]) -> Rule:
     return lambda value: isinstance(value, str) and value in choices, f"one of {tuple(choices)}"
 

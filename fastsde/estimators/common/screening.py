@@ -30,7 +30,7 @@ class Bounds(NamedTuple):
     # (channels,): the least that one series varied, of those that did.
     least_range: np.ndarray
     # (4, 2): the least, a low, a high and the greatest of the series' gaps, and of their spans.
-    tempo: np.ndarray
+    tempo: np.ndarray = np.full((4, 2), np.nan)
 
     @staticmethod
     def fit(panel: Panel) -> "Bounds":
@@ -75,9 +75,8 @@ class Bounds(NamedTuple):
         if is_wild.any():
             values = pd.DataFrame(panel.values)
             strays = (values - values.groupby(panel.series).transform("median")).abs()
-            is_wild &= (
-                strays > _WILD * strays.groupby(panel.series).transform("median")
-            ).to_numpy()
+            usual = strays.groupby(panel.series).transform("median")
+            is_wild &= (strays > _WILD * usual).to_numpy()
         if margin is not None:
             self._warn_of_units(panel, margin)
             _warn_of_wild(panel, is_wild, "Such a value is read as missing")

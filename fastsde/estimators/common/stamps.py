@@ -23,6 +23,13 @@ def are_own(series: np.ndarray, time: np.ndarray) -> bool:
     return bool(len(np.unique(time)) > 2 * np.bincount(series).max())
 
 
+@np.errstate(invalid="ignore")
+def averaged(values: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    """The mean of what was observed from each of the rows `firsts` up to the next."""
+    counts = np.add.reduceat(~np.isnan(values), firsts, dtype=int)
+    return np.add.reduceat(np.nan_to_num(values), firsts) / counts
+
+
 def on_own_times(
     series: np.ndarray,
     time: np.ndarray,
@@ -41,11 +48,8 @@ def on_own_times(
     is_close = np.r_[False, (np.diff(series) == 0) & (np.diff(time) <= closest), False]
     time = np.where(is_close[:-1] | is_close[1:], np.rint(time / closest) * closest, time)
     is_first = (np.diff(series, prepend=-1) > 0) | (np.diff(time, prepend=0) > 0)
-    firsts, seen = np.flatnonzero(is_first), ~np.isnan(values)
-    with np.errstate(invalid="ignore"):
-        totals = np.add.reduceat(np.where(seen, values, 0), firsts)
-        values = totals / np.add.reduceat(seen, firsts, dtype=int)
-    series, time = series[firsts], time[firsts]
+    firsts = np.flatnonzero(is_first)
+    series, time, values = series[firsts], time[firsts], averaged(values, firsts)
 
     # Each reading is followed by a gap, and a series' last one by a spacing.
     is_last = np.diff(series, append=-1) != 0

@@ -115,7 +115,6 @@ def _mean_loss(loss: Loss, data: Sequence[Tensor], settings: Settings, seed: int
     size = max(settings.batch_size, _VALIDATION_BATCH)
     total = 0.0
     for batch in zip(*(part.split(size) for part in data), strict=True):
-        total += loss([part.to(settings.device) for part in batch], generator).item() * len(
-            batch[0]
-        )
+        mean = loss([part.to(settings.device) for part in batch], generator)
+        total += mean.item() * len(batch[0])
     return total / len(data[0])

@@ -1,7 +1,7 @@
 """What the forecaster and the imputer share: they learn from windows cut out of the series."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from fastsde.estimators.common.base import SDEEstimator
 from fastsde.estimators.common.encoding import Encoder
 from fastsde.estimators.common.networks import make_sde
 from fastsde.estimators.common.panel import Panel
-from fastsde.estimators.common.randomness import SharedBrownian, as_seed, next_seed, seeded_layers
+from fastsde.estimators.common.randomness import SharedBrownian, as_seed, next_seed
 from fastsde.estimators.common.readings import Readings, typical_gap
 from fastsde.estimators.common.screening import Bounds, warn_of_empty_series
 from fastsde.estimators.common.training import Settings, train
@@ -31,9 +31,6 @@ _DRIFT = 3
 _TRAINING_WINDOWS, _VALIDATION_WINDOWS = 2048, 512
 # Keeps an outlier from disturbing the other channels.
 MOST_INPUT = 5
-
-# The loss of the windows that belong to these rows.
-WindowLoss = Callable[[np.ndarray, torch.Generator], Tensor]
 
 
 class WindowedSDE(SDEEstimator):
@@ -96,11 +93,7 @@ class WindowedSDE(SDEEstimator):
 
     def _readings(self, panel: Panel) -> Readings:
         encoder = self._encoder
-        if panel.clock != encoder.clock:
-            raise ValueError(
-                f"The times are {panel.clock}, but the training data had {encoder.clock}. "
-                "Give times in the same way."
-            )
+        encoder.check_clock(panel)
         panel = self._bounds.blanked(encoder.ordered(panel), margin=None)
         return Readings(panel.series, panel.elapsed / encoder.spacing, encoder.scaled(panel))
 
@@ -124,34 +117,26 @@ class WindowedSDE(SDEEstimator):
             self.model, 1 + channels, self.hidden_channels, self.num_layers, self.model_options
         )
 
-    def _build(self) -> None:
-        with seeded_layers(self._seed):
-            self.network_: Any = self._make_network().float().eval()
-
     def _make_network(self) -> nn.ModuleDict:
         """Layers, of which one is a "head"."""
         raise NotImplementedError
 
-    def _train(
-        self,
-        training: tuple[WindowLoss, np.ndarray],
-        validation: tuple[WindowLoss, np.ndarray] | None,
-    ) -> None:
-        """Each of the two is a loss, and the rows whose windows it can take."""
+    def _train(self, training: Any, validation: Any) -> None:
+        """On windows with `origins`, some of which `_loss` takes. `validation` may be None."""
 
         def loss(batch: Sequence[Tensor], generator: torch.Generator) -> Tensor:
-            of_windows, rows = validation if validation and not self.network_.training else training
+            windows = validation if validation and not self.network_.training else training
             low, high = (bound.cpu() for bound in batch)
             drawn = low + torch.randint(2**62, low.shape, generator=generator) % (high - low)
-            return of_windows(rows[drawn.numpy()], generator)
+            return self._loss(windows, windows.origins[drawn.numpy()], generator)
 
         self._build()
         self.history_ = train(
             self.network_,
             self.network_.get_submodule("head.last"),
             loss,
-            _strata(len(training[1]), _TRAINING_WINDOWS),
-            _strata(len(validation[1]), _VALIDATION_WINDOWS) if validation else None,
+            _strata(len(training.origins), _TRAINING_WINDOWS),
+            _strata(len(validation.origins), _VALIDATION_WINDOWS) if validation else None,
             Settings(*(getattr(self, name) for name in Settings._fields)),
             self._seed,
         )

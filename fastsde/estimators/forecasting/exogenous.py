@@ -36,10 +36,8 @@ class Exogenous(NamedTuple):
             rows = np.flatnonzero(seen)
             is_pair = np.diff(y.series[rows]) == 0
             if is_pair.any():
-                inputs, outputs = (
-                    np.diff(part[rows], axis=0)[is_pair]
-                    for part in (drivers, y.values[:, [channel]])
-                )
+                inputs = np.diff(drivers[rows], axis=0)[is_pair]
+                outputs = np.diff(y.values[rows, channel])[is_pair, None]
                 effects[:, [channel]] = tuned_ridge(inputs, outputs, rows[1:][is_pair], 1)[0]
         return self._replace(effects=effects)
 

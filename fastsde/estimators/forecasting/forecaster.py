@@ -1,6 +1,5 @@
 """Predicts how series go on."""
 
-import dataclasses
 import math
 import warnings
 from typing import Any, ClassVar, Self
@@ -273,10 +272,7 @@ class NeuralSDEForecaster(ForecastPaths, ForecastInterface):
         return History(Readings(*rows, rest), drivers)
 
     def _panel(self, y: pd.DataFrame) -> Panel:
-        time = pd.MultiIndex.from_arrays(
-            [frames.series_numbers(y), self._cadence.in_steps(frames.times(y))]
-        )
-        return dataclasses.replace(Panel.read(y.set_axis(time)), labels=y.index)
+        return frames.as_panel(y, self._cadence.in_steps)
 
     def _remember(self, y: pd.DataFrame, X: pd.DataFrame | None) -> None:
         """Keeps the rows that each series' next forecast reads."""

@@ -1,6 +1,5 @@
 """The forecaster's model: its parts, their loss, their weights and their calibration."""
 
-import functools
 import math
 from typing import Any, ClassVar, NamedTuple
 
@@ -73,11 +72,10 @@ class ForecastPaths(WindowedSDE):
     ) -> None:
         self._autoregression = Autoregression.fit(training, self._levels())
         self._usual_spread, self._share = self._autoregression.usual_spread, 0.0
-        self._train_on(training, None if is_trial else validation)
+        self._train(training, None if is_trial else validation)
         history, trial, self._is_backtested = training.history, None, True
-        self._structural = Structural.fit(
-            history.readings, -self._encoder.mean / self._encoder.scale
-        )
+        zero = -self._encoder.mean / self._encoder.scale
+        self._structural = Structural.fit(history.readings, zero)
         if validation:
             windows = self._sample(validation)
             window, lead, row = windows.answers()
@@ -102,13 +100,7 @@ class ForecastPaths(WindowedSDE):
     def _learn_from_all(self, windows: Any, is_trial: bool) -> None:
         self._autoregression = Autoregression.fit(windows, self._levels())
         if is_trial:
-            self._train_on(windows, None)
-
-    def _train_on(self, training: ScoredWindows, validation: ScoredWindows | None) -> None:
-        self._train(
-            (functools.partial(self._loss, training), training.origins),
-            validation and (functools.partial(self._loss, validation), validation.origins),
-        )
+            self._train(windows, None)
 
     def _weigh_and_calibrate(self, trial: Trial) -> None:
         moments, truth, lead, row = trial
@@ -237,9 +229,8 @@ class ForecastPaths(WindowedSDE):
         rest = self._tensor(np.where(seen, history.readings.values[row] - linear, 0))
         a, b = at_times(self._corrections(history, origins, 2, generator), window, lead)
         score = ((a - rest).abs() + (b - rest).abs() - (a - b).abs()) / 2
-        crps = (score * self._tensor(seen / (movement + self._usual_spread))).sum() / int(
-            seen.sum()
-        )
+        score = score * self._tensor(seen / (movement + self._usual_spread))
+        crps = score.sum() / int(seen.sum())
         # The CRPS all but ignores rare jumps, which the mean must allow for. The product of two
         # paths' errors estimates the mean's squared error, and is floored because it is noisy.
         weight = self._tensor(seen / self._usual_spread.mean() / math.sqrt(seen.sum()))
@@ -266,9 +257,8 @@ class ForecastPaths(WindowedSDE):
             moments.linear[part], moments.movement[part] = linear
         if not self._structural:
             return moments
-        return Moments(
-            *moments[:4], *self._structural.forecast(history.readings, origins[window], lead)
-        )
+        structural = self._structural.forecast(history.readings, origins[window], lead)
+        return Moments(*moments[:4], *structural)
 
     def _uncertainty(self, moments: Moments, lead: np.ndarray) -> tuple[np.ndarray, Groupings]:
         """What errors are measured in, and the groups that are calibrated apart."""

@@ -134,10 +134,8 @@ class Structural(NamedTuple):
         optimiser = torch.optim.Rprop([climbers], 0.4, step_sizes=(0.05, 0.8))
         for _ in range(climbs):
             found = self._replace(variances=climbers)._evidence(groups)
-            pool, evidence = (
-                torch.cat([pool, climbers.detach()]),
-                torch.cat([evidence, found.detach()]),
-            )
+            pool = torch.cat([pool, climbers.detach()])
+            evidence = torch.cat([evidence, found.detach()])
             optimiser.zero_grad()
             (((climbers - mean) / spread).square().sum() / 2 - found.logsumexp(0).sum()).backward()
             optimiser.step()
@@ -169,9 +167,8 @@ class Structural(NamedTuple):
         Each is (some models, forecasts, values or logarithms, series). A Cholesky factor turns
         readings into one-step errors in order, so that one factor serves all the counts.
         """
-        (counts, count), (targets, target) = (
-            map(torch.tensor, np.unique(x, return_inverse=True)) for x in (counts, targets)
-        )
+        counts, count = map(torch.tensor, np.unique(counts, return_inverse=True))
+        targets, target = map(torch.tensor, np.unique(targets, return_inverse=True))
         ticks, values = torch.tensor(group[0][1:]), torch.tensor(group[1])
         is_positive = (values > 1e-9 * values.abs().amax(0)).all(0)
         logs = torch.where(is_positive, values, 1).log()
@@ -200,9 +197,8 @@ class Structural(NamedTuple):
             errors = torch.linalg.solve_triangular(root, y[1:] - y[0], upper=False)
             gains = torch.linalg.solve_triangular(root, ahead, upper=False)
             scale = (is_read @ errors**2 / degrees.clamp(min=1)).clamp(min=1e-200)
-            evidence = (
-                -is_read @ root.diagonal(0, 1, 2).log()[..., None] - degrees / 2 * scale.log()
-            )
+            log_roots = root.diagonal(0, 1, 2).log()[..., None]
+            evidence = -is_read @ log_roots - degrees / 2 * scale.log()
             evidence[..., len(is_positive) :] -= stretching
             mean = y[0] + torch.einsum("mrs,cr,mrt->mcts", errors, is_read, gains)[:, count, target]
             left = 2 * (apart[:, None, targets] + noise) - is_read @ gains**2

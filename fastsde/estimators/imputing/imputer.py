@@ -1,6 +1,5 @@
 """Fills the gaps in series."""
 
-import functools
 import math
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -30,11 +29,11 @@ _JUDGED_WINDOWS, _JUDGED_PATHS = 512, 4
 
 
 class ScoredWindows(NamedTuple):
-    """Windows that begin at the rows `starts`, and are scored on the targets in them."""
+    """Windows that begin at the rows `origins`, and are scored on the targets in them."""
 
     readings: Readings
     is_target: np.ndarray
-    starts: np.ndarray
+    origins: np.ndarray
     # For each row, the last row of a window that begins there.
     ends: np.ndarray
 
@@ -98,25 +97,19 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         held = self._held_out(panel, (lots + 1) / len(lots), self.validation_fraction)
         self._learn_scales(panel, held)
         readings = self._readings(panel)
-        kept = Readings(
-            readings.series, readings.time, np.where(held[:, None], np.nan, readings.values)
-        )
+        shown = np.where(held[:, None], np.nan, readings.values)
+        kept = Readings(readings.series, readings.time, shown)
         # How far each channel strays from the line between its neighbours.
         row, channel = np.nonzero(kept.seen)
         strays = np.abs(kept.values[row, channel] - between(*kept.around(row, channel)))
         count = kept.seen.sum(0).clip(1)
         self._unit = (np.bincount(channel, strays, len(count)) / count).clip(1e-3)
-        training, validation = (
-            self._scored_windows(kept, ~held),
-            self._scored_windows(readings, held),
-        )
+        training = self._scored_windows(kept, ~held)
+        validation = self._scored_windows(readings, held)
         if training is None:
             training, validation = self._scored_windows(readings, np.ones_like(held)), None
         assert training is not None
-        self._train(
-            (functools.partial(self._loss, training), training.starts),
-            validation and (functools.partial(self._loss, validation), validation.starts),
-        )
+        self._train(training, validation)
         self._share = self._earned_share(validation) if validation else 0.0
         self._share = self._share if self.validation_fraction else 1.0
         return self
@@ -125,9 +118,8 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
     def _earned_share(self, windows: ScoredWindows) -> float:
         """How much of the correction to straight lines the held-out values bear out."""
         generator = torch.Generator().manual_seed(self._seed + 1)
-        starts = windows.starts[
-            np.linspace(0, len(windows.starts) - 1, _JUDGED_WINDOWS).astype(int)
-        ]
+        chosen = np.linspace(0, len(windows.origins) - 1, _JUDGED_WINDOWS).astype(int)
+        starts = windows.origins[chosen]
         size = self._windows_at_once(self.window_length, sum(_OUTPUTS))
         found = []
         for some in np.split(starts, range(size, len(starts), size)):
@@ -146,17 +138,13 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         half, span = (self.window_length - 1) / 2, readings.time[readings.last[row]]
         start = (readings.time[row] // half - 0.5) * half
         start = np.floor(start.clip(0, np.maximum(span - 2 * half, 0)))
-        is_first = (np.diff(start, prepend=-1) != 0) | (
-            np.diff(readings.series[row], prepend=-1) != 0
-        )
+        is_first = np.diff([start, readings.series[row]], prepend=-1).any(0)
         window, first, start = is_first.cumsum() - 1, readings.first[row[is_first]], start[is_first]
         filled = readings.values.copy()
         size = self._windows_at_once(self.window_length, sum(_OUTPUTS))
         for low in range(0, len(first), size):
-            part, windows = (
-                slice(*np.searchsorted(window, [low, low + size])),
-                slice(low, low + size),
-            )
+            windows = slice(low, low + size)
+            part = slice(*np.searchsorted(window, [low, low + size]))
             gaps = window[part] - low, row[part], channel[part]
             paths = self._paths(
                 readings, first[windows], start[windows], gaps, self.n_paths, generator
@@ -246,14 +234,12 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         channels = np.arange(readings.values.shape[1])
         sides = readings.around(rows[:, None], channels)
         line, doubt = between(*sides), self._doubt(sides, channels)
-        surprise = np.nan_to_num((readings.values[rows] - line) / doubt).clip(
-            -MOST_INPUT, MOST_INPUT
-        )
+        surprise = np.nan_to_num((readings.values[rows] - line) / doubt)
+        surprise = surprise.clip(-MOST_INPUT, MOST_INPUT)
         own = [self._familiar(line), surprise, readings.seen[rows], np.log(doubt / self._unit)]
         z = z + self.network_["row"](self._tensor(np.concatenate(own, -1)))
-        outputs = (
-            self.network_["head"](z, generator).unflatten(-1, (-1, sum(_OUTPUTS))).flatten(1, 2)
-        )
+        outputs = self.network_["head"](z, generator)
+        outputs = outputs.unflatten(-1, (-1, sum(_OUTPUTS))).flatten(1, 2)
         index = torch.as_tensor(inverse * len(channels) + channel, device=z.device)
         neighbours = readings.around(row, channel, depth=2)
         return self._blend(outputs.index_select(1, index), neighbours, channel)
@@ -272,9 +258,8 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         line = between(*neighbours[:2])
         excess = self._tensor(line - line.clip(*self._range[:, channel]))
         # Kept apart, since rows may share a time.
-        times = (
-            np.minimum(distances, 1e9) * np.c_[[-1, 1, -1, 1]] + TOLERANCE * np.c_[[-1, 1, -2, 2]]
-        )
+        times = np.minimum(distances, 1e9) * np.c_[[-1, 1, -1, 1]]
+        times += TOLERANCE * np.c_[[-1, 1, -2, 2]]
         bends = np.tanh(_quadratic_terms(times, values)) * (exists[2:] & exists[0] & exists[1])
 
         logits, level, shift, curved, fading = outputs.mT.contiguous().split(_OUTPUTS, 1)
@@ -284,9 +269,8 @@ class NeuralSDEImputer(WindowedSDE, BaseTransformer):
         far = logits[:, 2:] + self._tensor(2 * np.log(unit) - 3)
         doubt = self._tensor(self._doubt(neighbours[:2], channel))
         weights = torch.cat([near, far], 1).softmax(1)
-        mean = (weights[:, :2] * self._tensor(values[:2])).sum(1) + weights[:, 2] * (
-            level[:, 0] + excess
-        )
+        mean = (weights[:, :2] * self._tensor(values[:2])).sum(1)
+        mean = mean + weights[:, 2] * (level[:, 0] + excess)
         return mean + shift[:, 0] * doubt + (curved * self._tensor(bends)).sum(1)
 
     def _restore(self, state: dict[str, Any]) -> None:

@@ -31,10 +31,6 @@ ESTIMATORS = (
 )
 
 
-class _Pickled(Exception):
-    pass
-
-
 def save(
     estimator: Any, path: str | os.PathLike[str], *, metadata: Mapping[str, Any] | None = None
 ) -> None:
@@ -43,9 +39,7 @@ def save(
     `metadata` is a dict of your own plain values, which comes back as `load(path).metadata_`.
     """
     name = type(estimator).__name__
-    if name not in ESTIMATORS or type(estimator) is not getattr(
-        import_module("fastsde.estimators"), name
-    ):
+    if name not in ESTIMATORS or type(estimator) is not _class_named(name):
         raise TypeError(f"save takes one of {ESTIMATORS}, and then the path, not a {name}.")
     estimator.check_is_fitted()
     parameters = estimator.get_params(deep=False)
@@ -76,39 +70,40 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") ->
     with open(path, "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                if "_obj" in arrays:
-                    raise _Pickled
                 # NumPy stops where an array's own header says, which may be before the checksum.
                 if damaged := zipfile.ZipFile(file).testzip():
                     raise zipfile.BadZipFile(f"The checksum of {damaged} is wrong.")
-                header = json.loads(arrays["header"].tobytes())
-                if header["format"] != FORMAT:
+                header = None if "_obj" in arrays else json.loads(arrays["header"].tobytes())
+                if header is not None and header["format"] != FORMAT:
                     raise ValueError(f"The format is {header['format']!r}.")
-                if header["version"] <= VERSION:
+                if header and header["version"] <= VERSION:
                     contents = _unpack(header["contents"], arrays)
                     return _rebuild(migrations.upgraded(contents, header["version"]), device)
-        except _Pickled:
-            raise ValueError(
-                f"{path} is one of sktime's pickles. If you trust it, open it with "
-                "sktime.base.load, and save it under a name that ends in .npz."
-            ) from None
         except Exception as error:  # zipfile, its codecs and NumPy each have their own kinds
             raise ValueError(
                 f"{path} is not a saved fastsde estimator, or it is cut short or damaged. "
                 "Pass a file written by `fastsde train` or fastsde.estimators.save."
             ) from error
+    if header is None:
+        raise ValueError(
+            f"{path} is one of sktime's pickles. If you trust it, open it with "
+            "sktime.base.load, and save it under a name that ends in .npz."
+        )
     raise ValueError(
         f"{path} has format version {header['version']}, and fastsde {fastsde.__version__} reads "
         f"up to version {VERSION}. Upgrade fastsde."
     )
 
 
+def _class_named(name: str) -> Any:
+    if name not in ESTIMATORS:
+        raise ValueError(f"There is no estimator {name!r}.")
+    return getattr(import_module("fastsde.estimators"), name)
+
+
 def _rebuild(contents: dict[str, Any], device: str | torch.device) -> Any:
-    if contents["estimator"] not in ESTIMATORS:
-        raise ValueError(f"There is no estimator {contents['estimator']!r}.")
     options.check(contents["parameters"])
-    kind = getattr(import_module("fastsde.estimators"), contents["estimator"])
-    estimator = kind(**contents["parameters"], device=device)
+    estimator = _class_named(contents["estimator"])(**contents["parameters"], device=device)
     estimator._restore(contents["state"])
     if contents["has_own_noise"]:
         migrations.give_own_noise(estimator)

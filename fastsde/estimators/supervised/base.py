@@ -74,9 +74,8 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
         options.check({"n_paths": n_paths, "device": self.device})
         panel = self._screened(Panel.read(X))
         if isinstance(self.network_, Ensemble):
-            z, ends = self.network_.to(self.device).sample_paths(
-                panel, n_paths, self.hidden_channels
-            )
+            ensemble = self.network_.to(self.device)
+            z, ends = ensemble.sample_paths(panel, n_paths, self.hidden_channels)
         else:
             z, ends = self._network_paths(panel, n_paths)
         z[:, torch.arange(z.shape[2]) > ends[:, None]] = torch.nan
@@ -96,7 +95,10 @@ class SupervisedSDE(PanelInterface, FinalStateTraining):
         # A subclass may have options of its own.
         for name, default in SupervisedSDE.get_param_defaults().items():
             if name not in _SHARED_OPTIONS and getattr(self, name) != default:
-                raise options.PaperOptionError(name)
+                raise ValueError(
+                    f"{name} is an option of the paper's architecture, which the ensemble would "
+                    'ignore. Leave it out, or name a model= or architecture="paper" for that one.'
+                )
         return "ensemble"
 
     def _fit(self, X: Panel, y: np.ndarray) -> Self:

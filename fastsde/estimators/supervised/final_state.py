@@ -12,7 +12,7 @@ from fastsde.estimators.common.base import SDEEstimator
 from fastsde.estimators.common.encoding import Encoder, Paths
 from fastsde.estimators.common.networks import FinalStateNetwork, Head, make_sde, widen_path_weights
 from fastsde.estimators.common.panel import Panel
-from fastsde.estimators.common.randomness import SharedBrownian, next_seed, seeded_layers
+from fastsde.estimators.common.randomness import SharedBrownian, next_seed
 from fastsde.estimators.common.training import Settings, train
 
 _SERIES_AT_ONCE = 256
@@ -25,7 +25,6 @@ class FinalStateTraining(SDEEstimator):
     """The part of the classifier and the regressor that serves architecture="paper"."""
 
     _encoder: Encoder
-    network_: Any
 
     def _train_network(self, training: Part, validation: Part | None) -> None:
         self._build()
@@ -38,28 +37,22 @@ class FinalStateTraining(SDEEstimator):
             validation and self._examples(*validation),
             Settings(*(getattr(self, name) for name in Settings._fields)),
             self._seed,
-            self._standardising(*examples[:3]),
+            self._standardising(examples[:3]),
         )
 
-    def _standardising(self, coeffs: Tensor, times: Tensor, ends: Tensor) -> Callable[[], None]:
+    def _standardising(self, paths: Sequence[Tensor]) -> Callable[[], None]:
         """A function that measures z(T) on a fixed sample of the training series."""
-        count = max(_STANDARDISING_SERIES, len(ends) // 10)
-        rows = torch.from_numpy(np.random.default_rng(self._seed).permutation(len(ends))[:count])
-        pieces = [
-            (coeffs[piece], times[piece], ends[piece]) for piece in rows.split(_SERIES_AT_ONCE)
-        ]
+        order = torch.from_numpy(np.random.default_rng(self._seed).permutation(len(paths[0])))
+        rows = order[: max(_STANDARDISING_SERIES, len(order) // 10)]
+        pieces = [[part[piece] for part in paths] for piece in rows.split(_SERIES_AT_ONCE)]
 
         @torch.no_grad()
         def measure() -> None:
             generator = torch.Generator().manual_seed(self._seed)
-            z = [self._final_states(*piece, generator) for piece in pieces]
+            z = [self._final_states(piece, generator) for piece in pieces]
             self.network_.standardiser.measure(torch.cat(z))
 
         return measure
-
-    def _build(self) -> None:
-        with seeded_layers(self._seed):
-            self.network_ = self._make_network().float().eval()
 
     def _make_network(self) -> Any:
         sde = make_sde(
@@ -80,16 +73,15 @@ class FinalStateTraining(SDEEstimator):
         coeffs, times, ends = self._encode(X)
         return [coeffs, times.expand(len(ends), -1), ends, self._targets(y)]
 
-    def _final_states(
-        self, coeffs: Tensor, times: Tensor, ends: Tensor, generator: torch.Generator
-    ) -> Tensor:
+    def _final_states(self, paths: Sequence[Tensor], generator: torch.Generator) -> Tensor:
+        coeffs, times, ends = paths
         times = times if self._encoder.own_times else times[0]
         coeffs, ends = coeffs.to(self.device), ends.to(self.device)
         return self.network_.final_states(coeffs, times, ends, seed=next_seed(generator))
 
     def _batch_loss(self, batch: Sequence[Tensor], generator: torch.Generator) -> Tensor:
-        coeffs, times, ends, targets = batch
-        z = self._final_states(coeffs, times, ends, generator)
+        *paths, targets = batch
+        z = self._final_states(paths, generator)
         return self._loss(self.network_(z, generator), targets)
 
     @torch.no_grad()

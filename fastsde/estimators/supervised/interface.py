@@ -69,9 +69,8 @@ class PanelInterface(SDEEstimator, BasePanelMixin):
         panel, y = Panel.read(X), self._checked_y(X, y)
         if change_state:
             self.fit(panel, y)
-        columns = np.asarray(y).reshape(len(y), -1).T
-        if len(columns) == 1:
-            return self._pooled(panel, columns[0], cv, method)
+        if np.size(y) == len(y):
+            return self._pooled(panel, np.ravel(y), cv, method)
         targets = pd.DataFrame(y)
         pooled = {
             name: pd.DataFrame(self._pooled(panel, column.to_numpy(), cv, method), targets.index)

@@ -81,9 +81,8 @@ class NeuralSDERegressor(SupervisedSDE, BaseRegressor):
             return
         # Nothing was held out, so copies are trained without each fold in turn.
         predicted = np.empty(len(y))
-        for kept, held in KFold(min(_FOLDS, len(y)), shuffle=True, random_state=self._seed).split(
-            y
-        ):
+        folds = KFold(min(_FOLDS, len(y)), shuffle=True, random_state=self._seed)
+        for kept, held in folds.split(y):
             fold = copy.copy(self)
             fold._train_network((X.take(kept), y[kept]), None)
             predicted[held] = fold._predict(X.take(held))

@@ -84,7 +84,6 @@ def check_markers(X: pd.DataFrame, y: np.ndarray | None, options: Options) -> No
 
 def _check_ends(values: np.ndarray, what: str, options: Options) -> None:
     """Refuses the lowest or highest value if it looks like a marker, and stands apart."""
-    kept = np.array(options.real_values, np.float32)
     with np.errstate(over="ignore"):
         rounded = values.astype(np.float32)
     ends = np.array([np.fmin.reduce(rounded), np.fmax.reduce(rounded)])
@@ -106,7 +105,7 @@ def _check_ends(values: np.ndarray, what: str, options: Options) -> None:
         suspects = np.append(suspects, levels[0])
     if len(levels) > 10:  # And any end that recurs, and dwarfs all that lies between the ends.
         suspects = np.append(suspects, ends[recurs & (abs(ends) / 100 > abs(levels[1:-1]).max())])
-    for marker in np.setdiff1d(suspects, kept):
+    for marker in np.setdiff1d(suspects, np.array(options.real_values, np.float32)):
         value = values[np.nanargmin(abs(values - marker))].item()
         text = str(marker if abs(value) < 1e5 else value).removesuffix(".0")
         raise ValueError(

@@ -109,7 +109,7 @@ def _is_even(times: np.ndarray) -> bool:
 
 def _check_months(times: pd.DatetimeIndex, text: str) -> None:
     """The number beside a year may also count quarters or halves, or be the next year."""
-    if times.year.nunique() > 1 and re.fullmatch(_YEAR_AND_NUMBER, text):
+    if re.fullmatch(_YEAR_AND_NUMBER, text) and times.year.nunique() > 1:
         is_fiscal = len(times) > 2 and (times.month == (times.year + 1) % 100).all()
         if is_fiscal or set(times.month) in ({1, 2}, {1, 2, 3, 4}):
             raise ValueError(

@@ -11,6 +11,7 @@ from fastsde.estimators import NeuralSDEForecaster, load, save
 from fastsde.estimators.common.calibration import Calibration, earned_share
 from fastsde.estimators.common.readings import Readings
 from fastsde.estimators.forecasting import paths, structural
+from fastsde.estimators.forecasting.seasons import _repeats, likely_seasons
 from fastsde.estimators.forecasting.structural import Structural
 
 TINY = {"random_state": 0, "hidden_channels": 4, "window_length": 4, "max_epochs": 1, "n_paths": 2}
@@ -217,6 +218,14 @@ def test_a_season_longer_than_the_window_is_found(season, missing, tmp_path):
     forecaster = load(tmp_path / "model.npz").update(y[-20:-10], update_params=False)
     assert forecaster.seasons_ == [season]
     assert np.abs(forecaster.predict() - clean[-10:]).median() < 0.12
+
+
+def test_a_long_smooth_season_is_plain_but_no_walk_or_multiple_is():
+    rng, days = np.random.default_rng(0), np.arange(1200)
+    peak = 80 * np.exp(-0.5 * ((days % 365 - 330) / 14) ** 2)
+    assert dict(likely_seasons([100 + peak + rng.normal(0, 2, 1200)], []))[365.25] > 20
+    for y in (*rng.normal(size=(5, 1200)).cumsum(1), days % 12 + rng.normal(0, 0.1, 1200)):
+        assert not any(_repeats(y, season) for season in (72, 84, 168, 365))
 
 
 def test_a_season_that_grows_with_the_level_goes_on_growing():

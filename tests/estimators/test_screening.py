@@ -134,6 +134,16 @@ def test_bare_times_in_another_unit_are_refused(answers):
         assert np.isfinite(np.asarray(answer(timed(lambda t: 60.0 * t)[sampled]))).all()
 
 
+def test_a_regressor_tells_quarters_from_months():
+    def panel(gap):
+        return [pd.DataFrame(np.sin(n * np.arange(8)), gap * np.arange(8)) for n in (1, 2, 3)]
+
+    regressor = NeuralSDERegressor("lsde", 0, max_epochs=1).fit(panel(3), [1, 2, 3])
+    for gap in (1, 9):
+        with pytest.raises(ValueError, match=r"3 times .* another unit"):
+            regressor.predict(panel(gap))
+
+
 def test_times_with_a_unit_are_converted(answers):
     minutes = timed(lambda t: pd.to_timedelta(60 * t, "min").as_unit("ns"))
     hours = timed(lambda t: pd.to_timedelta(t, "h").as_unit("s"))

@@ -16,7 +16,8 @@ _TRIMMED, _LEAST_READINGS = 0.01, 10
 _WILD, _WILD_CODE = 10, 1000
 # What data sets write for a missing value.
 _CODES = (-99, -99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -99999, -999999, -9999999)
-# Times this many times denser or sparser than in training are in another unit.
+# Times this many times denser or sparser than in training are in another unit. Half as many will
+# do where the series' spans bear it out.
 _OTHER_UNIT = 5
 _MOST_NAMED = 3
 
@@ -46,7 +47,7 @@ class Bounds(NamedTuple):
         tempo = _tempo(panel)
         # A few series may be like training's extremes, but the median of many is not.
         low, high = self.tempo[[1, 2] if len(tempo) >= _LEAST_READINGS else [0, 3]]
-        found, berth = tempo.median().to_numpy(), np.array([_OTHER_UNIT, 2])
+        found, berth = tempo.median().to_numpy(), np.array([_OTHER_UNIT / (1 + spans_matter), 2])
         sides = np.array([found * berth < low, found > high * berth])[:, : 1 + spans_matter]
         if sides.all(1).any():
             ratio, side = max((low[0] / found[0], "closer"), (found[0] / high[0], "further apart"))

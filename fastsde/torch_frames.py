@@ -30,7 +30,8 @@ def checkpoint_runs() -> tuple[list[Any], tuple[Any, Any] | None]:
                 first_runs.append(context)
         elif module == _CHECKPOINT and code.co_name == "unpack_hook":
             return first_runs, (frame.f_locals["frame"], frame.f_locals)
-        elif module == _CHECKPOINT and code.co_name == "checkpoint" and "gen" in frame.f_locals:
+        elif module == _CHECKPOINT and "gen" in frame.f_locals:
+            # `checkpoint` itself, or from torch 2.14 a function that it calls.
             first_runs.append(frame.f_locals["gen"].gi_frame.f_locals["new_frame"])
     return first_runs, None
 

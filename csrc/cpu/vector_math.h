@@ -1,6 +1,6 @@
-// Vector functions. Each states its largest error, which tests/backends/test_cpu_math.py checks. All hold
-// for every argument, treat NaN and infinity as the C library does, and may flush a denormal
-// result.
+// Vector functions. Each states its largest error, which tests/backends/test_cpu_math.py checks.
+// All hold for every argument, treat NaN and infinity as the C library does, and may flush a
+// denormal result.
 #pragma once
 
 #include <limits>

@@ -57,10 +57,10 @@ def random_seed(device: torch.device) -> Tensor:
 
 def random_entropy() -> int:
     """From NumPy's generator, as torchsde draws it."""
-    return as_in_first_run(lambda: int(np.random.randint(0, 2**31 - 1)))
+    return as_in_first_run(lambda: int(np.random.randint(0, 2**31 - 1)), must_repeat=True)
 
 
-def as_in_first_run(make: Callable[[], T]) -> T:
+def as_in_first_run(make: Callable[[], T], must_repeat: bool = False) -> T:
     """make(), or while an activation checkpoint runs again, what it gave the first time.
 
     A checkpoint rewinds torch's generators, but not NumPy's.
@@ -70,6 +70,12 @@ def as_in_first_run(make: Callable[[], T]) -> T:
     if rerun:
         owner, variables = rerun
         result = next(variables.setdefault(_KEPT, iter(vars(owner).get(_KEPT, ()))), None)
+        if result is None and must_repeat:
+            raise RuntimeError(
+                "A Brownian motion is being made while a checkpoint runs again, and its first run "
+                "was not seen, so its path would differ. Make it outside the checkpoint, or give "
+                "it an `entropy`."
+            )
     result = make() if result is None else result
     for owner in first_runs:
         vars(owner).setdefault(_KEPT, []).append(result)

@@ -99,3 +99,21 @@ def test_a_seed_follows_vmaps_randomness(solve):
 def test_a_brownian_motion_made_under_vmap_follows_its_randomness(randomness, count):
     solve = torch.vmap(lambda y: solved(y, bm=MOTIONS["ours"]()), randomness=randomness)
     assert count_distinct(solve(Y0.expand(4, -1, -1))) == count
+
+
+def test_a_checkpoint_whose_first_run_was_not_seen_is_an_error():
+    class Checkpoint(torch.autograd.Function):
+        @staticmethod
+        def forward(x):
+            return x.clone()
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            pass
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return cotangent * fastsde.BrownianInterval(0.0, 1.0, (1, 1))(0.0, 1.0)
+
+    with pytest.raises(RuntimeError, match="Make it outside the checkpoint"):
+        Checkpoint.apply(torch.ones(1, 1, requires_grad=True)).sum().backward()

@@ -101,8 +101,8 @@ def test_a_scheme_of_many_stages_keeps_its_weights_on_chip(call):
 def test_the_trials_of_a_first_use_fit_a_small_card(call):
     reports = call(worker.compile_trials, CONSUMER)
     assert_fits(reports, CONSUMER)
-    # Those in float64 come last.
-    assert [bool(report.streamed_weights) for report in reports] == [False] * 4 + [True] * 3
+    # The narrow trial comes first.
+    assert [bool(report.streamed_weights) for report in reports] == [False] * 2 + [True] * 5
 
 
 @pytest.mark.parametrize("width", [128, 1024])

@@ -22,7 +22,7 @@ from fastsde.backends import triton as backend
 from fastsde.errors import KernelUnavailableError
 from fastsde.kernels.triton import build
 from tests.kernels.triton import worker
-from tests.support import force_replay, model_with_path
+from tests.support import force_replay, model_with_path, skip_first_use_check
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
 
@@ -88,6 +88,7 @@ def _with_mock_gpu(folder, scenario):
         driver = nvidia.CudaDriver()
         driver.get_current_stream = lambda device: STREAM
         triton.runtime.driver.set_active(driver)
+        skip_first_use_check(patch)
         scenario(MockGpu(library, patch), patch)
 
 

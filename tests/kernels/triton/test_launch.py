@@ -102,10 +102,11 @@ def _solve(width, batch=5, points=6, seed=1, sliced=False):
 def _arguments_arrive(gpu, patch):
     force_replay(patch)
     z = _solve(width=6, batch=9)
-    assert (gpu.loads, len(gpu.received)) == (3, 1), "backward's kernels must load before forward"
+    # The time program and the steps each have a forward, a replay and a backward kernel.
+    assert (gpu.loads, len(gpu.received)) == (6, 2), "backward's kernels must load before forward"
     z.sum().backward()
-    # Five steps make two segments, each replayed and then differentiated.
-    assert (gpu.loads, len(gpu.received)) == (3, 5)
+    # Five steps make two segments and the time program one, each replayed and then differentiated.
+    assert (gpu.loads, len(gpu.received)) == (6, 8)
     assert gpu.received == gpu.sent
 
 
@@ -121,12 +122,12 @@ def _one_compilation(gpu, patch):
     changes = [{}, {"batch": 1}, {"batch": 16}, {"points": 2}, {"points": 17}, {"seed": 2**63}]
     for change in [*changes, {"sliced": True}]:
         _solve(width=7, **change).sum().backward()
-    assert (len(binaries), gpu.loads, len(gpu.received)) == (2, 2, 14)
+    # Forward and backward, of the time program and of the steps.
+    assert (len(binaries), gpu.loads, len(gpu.received)) == (4, 4, 28)
     assert gpu.received == gpu.sent
-    for binary, (*_, numbers) in zip(binaries, gpu.received, strict=False):
-        # The launcher adds two pointers of Triton's own.
-        bits = re.findall(r"\.param \.\w(\d+) .*_param_\d+", binary.asm["ptx"])
-        assert bits == ["64"] * (len(numbers) + 2)
+    taken = [re.findall(r"\.param \.\w(\d+) .*_param_\d+", b.asm["ptx"]) for b in binaries]
+    # The launcher adds two pointers of Triton's own.
+    assert sorted(taken) == sorted(["64"] * (len(numbers) + 2) for *_, numbers in gpu.received[:4])
 
 
 def test_batch_steps_strides_and_seed_cause_no_recompile(on_mock_gpu):

@@ -146,10 +146,7 @@ class Recorder(TorchFunctionMode):
             result = function(*inputs)
         parts = result if isinstance(result, tuple | list) else (result,)
         results = self._template([*(p for p in parts if isinstance(p, Tensor)), *inputs[2:]], 0)
-        for entry, array, before in self._lent:
-            if array.tobytes() != before:
-                line = self._lines[entry] if entry < len(self._lines) else self._line
-                self.obstacles.append(_refusal("numpy", line, "is written to", OUT_OF_PLACE))
+        self._check_lent()
         tensors, script = self._tensors, self.script
         last = script and (len(script.lines), script.structure.results)
         if script and last == (len(self._calls), results) and script.agrees(tensors):
@@ -169,6 +166,8 @@ class Recorder(TorchFunctionMode):
         operation = _OPERATIONS[func]
         if operation is None or len(self._calls) > MAX_CALLS:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if self._lent:
+            self._check_lent()
         name, in_place, is_pure, lifts = operation
         grad_enabled, self._is_derived = torch.is_grad_enabled(), False
         counted, slots = len(self._numbers), self._slots
@@ -252,6 +251,14 @@ class Recorder(TorchFunctionMode):
 
     def _lend(self, array: np.ndarray) -> None:
         self._lent.append((len(self._lines), array, array.tobytes()))
+
+    def _check_lent(self) -> None:
+        """At each operation, since an array may be edited and put back within the call."""
+        for entry, array, before in self._lent:
+            if array.tobytes() != before:
+                line = self._lines[entry] if entry < len(self._lines) else self._line
+                self.obstacles.append(_refusal("numpy", line, "is written to", OUT_OF_PLACE))
+                self._lent = []
 
     def _locate(self) -> None:
         frame: Any = sys._getframe(2)

@@ -469,10 +469,25 @@ def with_a_scratch_array(as_tensor):
     return drift
 
 
+def with_an_array_that_is_put_back():
+    array = np.ones(1)
+    scale = torch.from_numpy(array)
+
+    def drift(s, t, y):
+        y = s.layer(y) * scale
+        array[0] = 3
+        y = y.tanh() * scale
+        array[0] = 1
+        return y
+
+    return drift
+
+
 @pytest.mark.parametrize(
     "drift",
     [
         frozen_for_a_while,
+        with_an_array_that_is_put_back(),
         locked_mask,
         *map(with_a_scratch_array, (torch.from_numpy, torch.as_tensor)),
     ],

@@ -67,6 +67,9 @@ def examine(backend: str, device: torch.device) -> Iterator[tuple[str, str]]:
     except KernelUnavailableError as absence:
         yield "unavailable", str(absence)
         return
+    except Exception as failure:
+        yield "FAILED", f"{type(failure).__name__}: {failure}"
+        return
     for name, check in _checks(device).items():
         try:
             error, limit = check(backend, device)

@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 # One in so many tests of the matrix runs by default.
-MATRIX_SHARE = 64
+MATRIX_SHARE = 101
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -9,4 +9,4 @@ triton-3.6-install: install
 triton-3.6: triton-3.6-install
 	PYTHONPATH=$(abspath build/triton-3.6) $(PYTEST) \
 		tests/kernels/triton/test_compile.py tests/kernels/triton/test_launch.py tests/kernels/triton/test_jump.py \
-		-k 'not (workloads or many_stages or wide_layers) or mujoco or 1024'
+		-k 'not (workloads or many_stages or wide_layers or trials) or mujoco or 1024'

@@ -63,6 +63,8 @@ def compile_for(
                 "num_stages": 1,
                 # Subnormal numbers are kept, as in PyTorch.
                 "enable_reflect_ftz": False,
+                # Said, since Triton 3.9 warns that its default will change.
+                "enable_fp_fusion": True,
             },
         )
         if binary.metadata.shared <= card.shared_memory:

@@ -130,7 +130,7 @@ def compile_for(capability: int, variant: Variant, bits: int) -> CompiledKernel:
         ASTSource(JITFunction(jump_step), signature, variant._asdict()),
         target=GPUTarget("cuda", capability, 32),
         # Subnormal numbers are kept, as in PyTorch.
-        options={"num_warps": 4, "enable_reflect_ftz": False},
+        options={"num_warps": 4, "enable_reflect_ftz": False, "enable_fp_fusion": True},
     )
 
 

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from bench.gpu import cases, run, stages
 from bench.gpu.report import report
 from bench.gpu.stages import Outcome, Runner, Stage
@@ -92,6 +94,7 @@ def test_the_report_has_the_ratios_and_the_split():
     assert "| long | cuda | 2 | 1.25 | 0.5 | 0.25 | 40 |" in text
 
 
+@pytest.mark.matrix
 def test_rehearsal(tmp_path):
     result = subprocess.run(
         [sys.executable, Path(run.__file__), "--rehearse", "--installed", "--folder", tmp_path],

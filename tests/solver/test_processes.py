@@ -79,7 +79,7 @@ def test_an_interrupt_stops_the_kernel(phase, threads):
     interrupted = []
 
     def interrupt(number, frame):
-        if frame.f_code.co_name == "_run":
+        if frame.f_code.co_qualname == "Jobs.run":
             interrupted.append(number)
             if len(interrupted) == 3:
                 raise KeyboardInterrupt

@@ -71,7 +71,10 @@ def test_every_operation_in_float64_without_rounded_literals(call):
     assert_fits(reports, A100)
     # float32 holds these exactly. Any other may have lost digits.
     literals = {abs(number) for report in reports for number in _float32_literals(report.ir)}
-    assert literals == {0.5, 0.75, 2, math.inf}
+    assert literals <= {0.5, 0.75, 2, math.inf}
+    # From 3.9 Triton uses none of them, so the search is shown to work on one that is planted.
+    assert list(_float32_literals("%a = arith.constant 0.1 : f32\n%b = arith.extf %a")) == [0.1]
+    assert all(re.search(r"%\w+ = arith\.constant \S+ : f32", report.ir) for report in reports)
 
 
 def _float32_literals(ir):

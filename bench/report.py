@@ -82,7 +82,8 @@ def draw_chart(results: Results) -> None:
     speedups = results.speedups("training")
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     axes = figure.subplots()
-    for offset, (peer, label) in enumerate(NAMES.items()):
+    peers = {peer: label for peer, label in NAMES.items() if peer in speedups["motions"]}
+    for offset, (peer, label) in enumerate(peers.items()):
         places = [i + 0.17 * (offset - 2) for i in range(len(speedups))]
         bars = axes.bar(places, [row[peer] for row in speedups.values()], 0.16, label=label)
         axes.bar_label(

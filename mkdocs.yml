@@ -58,6 +58,7 @@ nav:
       - performance.md
       - paper.md
   - Develop:
+      - changelog.md
       - contributing.md
       - internals.md
       - simulator.md

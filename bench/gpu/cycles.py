@@ -33,7 +33,7 @@ class WithoutSums(SimulatedBackend):
 
 
 def runs(backend, workload, steps):
-    """Those of the solve's own forward and backward kernels, which are the longest."""
+    """Those of the steps' own kernels. The time program's come first and last."""
     rows = divide_up(workload.batch, H100.multiprocessors)
     case = Case(workload._replace(batch=rows, points=steps + 1))
     backend.launches.clear()
@@ -41,13 +41,9 @@ def runs(backend, workload, steps):
         backend.install(patch)
         ys = fastsde.sdeint(case.model, case.y0, case.ts, None, "euler", case.dt, backend="cuda")
         ys[-1].sum().backward()
-    return [
-        max(
-            (x.run for x in backend.launches if x.name == name),
-            key=lambda run: run.counts["NOP"] + run.counts["BAR"],
-        )
-        for name in ("forward", "backward")
-    ]
+    names = [launch.name for launch in backend.launches]
+    first_backward = names.index("backward")
+    return [launch.run for launch in backend.launches[first_backward - 1 : first_backward + 1]]
 
 
 def per_step(backend, workload):

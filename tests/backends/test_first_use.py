@@ -238,7 +238,7 @@ def test_threads_wait_for_one_check(stand_in, checks):
 
 def test_it_waits_until_a_cuda_graph_is_captured(stand_in, solve, checks, monkeypatch):
     def capturing(answer):
-        monkeypatch.setattr(first_use, "_is_capturing", lambda device: answer)
+        monkeypatch.setattr(first_use, "is_capturing", lambda device: answer)
 
     capturing(True)
     with pytest.warns(FallbackWarning, match="Solve once before capturing"):

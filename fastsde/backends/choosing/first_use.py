@@ -7,6 +7,7 @@ from concurrent.futures import Future
 import torch
 
 from fastsde.backends.choosing import registry, trials
+from fastsde.device_tables import is_capturing
 from fastsde.errors import KernelUnavailableError
 from fastsde.precision import allows_tf32
 
@@ -30,7 +31,7 @@ def require_checked(backend: str, device: torch.device) -> None:
     card = _kind_of_card(device)
     key = (backend, card, allows_tf32(device))
     if key not in _faults:
-        if _is_capturing(device):
+        if is_capturing(device):
             raise KernelUnavailableError(
                 f"the {backend} backend has not been checked on {card} yet, and cannot be while a "
                 "CUDA graph is captured. Solve once before capturing"
@@ -47,13 +48,6 @@ def require_checked(backend: str, device: torch.device) -> None:
 @functools.cache
 def _kind_of_card(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-
-
-def _is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
 
 
 def _find_fault_in_a_new_thread(backend: str, device: torch.device) -> str | None:

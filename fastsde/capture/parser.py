@@ -221,6 +221,8 @@ def _each(outputs: Any) -> Iterator[tuple[int | None, Slot]]:
 
 
 def _unfusable(name: str) -> tuple[str, str]:
+    if name == "_is_all_true":
+        return "is a distribution's check, which branches on the state", "Pass validate_args=False."
     advice = {
         "tensor": "Use torch.stack, which also passes gradients.",
     }.get(name, "Write it with the operations listed in docs/from-torchsde.md.")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributions import Normal
 
 import fastsde
 from tests.capture.test_traps import (
@@ -68,6 +69,16 @@ HINTS = {
         "hands the state to Python. Use torch.where",
         lambda s, t, y: y if y[0, 0] > 0 else -y,
         lambda s, t, y: torch.where(y[:, :1] > 0, y, -y),
+    ),
+    "a distribution's sample": (
+        "a distribution's check, which branches on the state. Pass validate_args=False",
+        lambda s, t, y: Normal(s.vector, 2.0).log_prob(y),
+        lambda s, t, y: Normal(s.vector, 2.0, validate_args=False).log_prob(y),
+    ),
+    "a distribution's parameter": (
+        "Pass validate_args=False",
+        lambda s, t, y: Normal(y, 2.0).log_prob(s.vector),
+        lambda s, t, y: Normal(y, 2.0, validate_args=False).log_prob(s.vector),
     ),
     "rows": (
         "mixes batch rows. Treat each row",

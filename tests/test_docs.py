@@ -1,4 +1,4 @@
-"""Runs the Python examples of the manual, and the two that compare the libraries."""
+"""Runs the Python examples of the manual, and the scripts that compare the libraries."""
 
 import re
 import textwrap
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fastsde
-from examples import latent_sde, sde_gan
+from examples import basic_motions, latent_sde, sde_gan
 from fastsde.estimators import NeuralSDEForecaster, NeuralSDEImputer
 
 ROOT = Path(__file__).parents[1]
@@ -81,3 +81,9 @@ def test_a_worked_example_fuses_draws_and_times_both_libraries(
     example.main(steps=2, picture=tmp_path / "picture.svg")  # a FallbackWarning is an error
     assert re.search(r"fastsde \d+ ms, torchsde \d+ ms", capsys.readouterr().out)
     assert "Held-out data" in (tmp_path / "picture.svg").read_text()
+
+
+def test_the_plain_training_loop_learns_and_times_both_libraries(monkeypatch, capsys):
+    monkeypatch.setattr(basic_motions, "EPOCHS", 60)
+    assert basic_motions.main() > 0.7
+    assert re.search(r"Speed-up over torchsde: \d+ times", capsys.readouterr().out)

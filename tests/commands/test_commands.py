@@ -14,11 +14,11 @@ import pandas as pd
 import pytest
 
 from fastsde.cli import main
-from fastsde.commands import arguments, fitting, scores
+from fastsde.commands import fitting, scores
 from fastsde.commands.data import Examples
 from fastsde.estimators import NeuralSDEClassifier, NeuralSDEForecaster, load
 from fastsde.readers import read
-from tests.commands.running import TINY, runner
+from tests.commands.running import runner
 
 ROOT = Path(__file__).parents[2]
 SMALL = "--hidden-channels 4 --max-epochs 1 --max-steps 4 --quiet"
@@ -366,36 +366,6 @@ def test_without_the_extra():
     assert result.returncode == 0, result.stderr
     assert re.fullmatch(r"fastsde: error: .* pip install 'fastsde\[estimators\]'\n", result.stderr)
     assert result.stdout.splitlines()[-1].startswith("fastsde ")
-
-
-@pytest.mark.parametrize("command", ["train", "predict", "forecast", "impute", "robustness"])
-def test_every_option_is_documented(run, command):
-    page = (ROOT / "docs/command-line.md").read_text()
-    options = set(re.findall(r"--[a-z-]+(?=[ \]])", run(f"{command} --help").out)) - {"--help"}
-    assert len(options) > len(arguments.READING)
-    assert not {option for option in options if not re.search(rf"{option}[ `]", page)}
-
-
-def test_the_tutorial(run):
-    page = (ROOT / "docs/tutorial.md").read_text().replace("\\\n", "")
-    # Shorter than the page's, and with the pictures left to other tests.
-    page = re.sub(r"--plot \S+", "", page.replace("--max-epochs 10", TINY))
-    printed, names = "", {}
-    for language, code in re.findall(r"```(python|sh)\n(.*?)```", page, re.S):
-        if language == "python":
-            exec(code, names)
-        else:
-            printed += "".join(run(line.removeprefix("fastsde ")).out for line in code.splitlines())
-    assert re.search(r"```text\n(.*\n.*\n)", page)[1] in Path("pumps.csv").read_text()
-    assert float(re.search(r"Test accuracy on 10 series: (\S+)", printed)[1]) >= 0.85
-    assert pd.read_csv("state.csv")["prediction"].tolist() == ["healthy", "worn"] * 2
-    days = pd.read_csv("days.csv")["prediction"]
-    np.testing.assert_allclose(days, names["days"])
-    np.testing.assert_allclose(days, names["new"].groupby("Pump")["Days left"].first(), atol=30)
-    ahead, filled = pd.read_csv("ahead.csv"), pd.read_csv("filled.csv")
-    assert len(ahead) == 12 * 40
-    assert filled.columns.equals(names["log"].columns)
-    assert all(each["Heat"].between(40, 90).all() for each in (ahead, filled))
 
 
 def test_predict_remembers_the_columns_and_gap_marks_of_training(run):

@@ -121,6 +121,8 @@ def _by_step(table: Tensor, per_step: int) -> Callable[[int], Tensor]:
         # Unbound once: each indexing would cost a gradient of the whole table.
         return table.unbind().__getitem__
     shared = table[0] if table.dim() == 3 else table
+    # The user's code may have saved a copy, and so be free to refill it before backward.
+    shared = shared.clone() if torch.is_grad_enabled() else shared
     return lambda step: shared
 
 

@@ -146,7 +146,7 @@ class Symbol(Arithmetic):
 
     def apply(self, op: str, *args: Any) -> Symbol:
         symbols = [self.tracer.lift(arg) for arg in args]
-        symbol = _hoisted(POINTWISE[op].reference, symbols)
+        symbol = _hoisted(POINTWISE[op].reference, symbols, saves=op not in ("add", "sub"))
         if symbol is None:
             symbol = _extend_lookup(op, symbols)
         if symbol is None:
@@ -211,6 +211,16 @@ class Table(Symbol):
         self.tensor = tensor
         self.per_step = per_step
         self.per_row = per_row
+
+    def for_saving(self, *beside: Tensor) -> Tensor:
+        """For an operation that autograd may save it from. The user's code may have saved a copy
+        that symbols leave out, as of `cat` or `repeat`, so data must be free to be refilled.
+        """
+        tensor = self.tensor
+        is_weight = tensor.requires_grad and not self.per_row
+        is_ours = self.per_step or self.is_number or isinstance(self, Literal)
+        is_saved = torch.is_grad_enabled() and any(x.requires_grad for x in beside)
+        return tensor.clone() if is_saved and not (is_weight or is_ours) else tensor
 
     def _make_node(self) -> Value:
         flags = (self.per_step, self.per_row)
@@ -335,7 +345,7 @@ def linear(x: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:
     while pending:
         piece, block = pending.pop(0)
         if isinstance(piece, Table) and not (piece.per_step and piece.per_row):
-            tensor = torch.nn.functional.linear(piece.tensor, block, bias)
+            tensor = torch.nn.functional.linear(piece.for_saving(block), block, bias)
             offsets.append(Table(tracer, tensor, piece.per_step, piece.per_row))
             bias = None
         elif isinstance(piece, Affine) and piece.folds_into(len(weight)):
@@ -358,7 +368,9 @@ def _fold(tracer: Tracer, second: Tensor, first: Tensor) -> Tensor:
     return tracer.once(second, ("fold", id(first)), lambda: (second @ first, first))[0]
 
 
-def _hoisted(function: Callable[..., Tensor], symbols: list[Symbol]) -> Symbol | None:
+def _hoisted(
+    function: Callable[..., Tensor], symbols: list[Symbol], saves: bool = False
+) -> Symbol | None:
     """function(*symbols), if PyTorch can compute it outside the loop."""
     tables = [symbol for symbol in symbols if isinstance(symbol, Table)]
     if len(tables) < len(symbols):
@@ -367,7 +379,9 @@ def _hoisted(function: Callable[..., Tensor], symbols: list[Symbol]) -> Symbol |
     per_row = any(table.per_row for table in tables)
     if per_step and per_row:
         return None
-    return Table(tables[0].tracer, function(*(t.tensor for t in tables)), per_step, per_row)
+    tensors = [table.tensor for table in tables]
+    operands = [table.for_saving(*tensors) for table in tables] if saves else tensors
+    return Table(tables[0].tracer, function(*operands), per_step, per_row)
 
 
 def _extend_lookup(op: str, symbols: list[Symbol]) -> Symbol | None:

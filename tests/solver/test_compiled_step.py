@@ -234,6 +234,37 @@ def test_a_context_that_is_refilled_before_backward(drift, size, memory, monkeyp
     assert torch.equal(*gradients)
 
 
+def joined(s, y, context):
+    return F.linear(torch.cat([y, context], 1), s.matrix.repeat(1, 2)).tanh()
+
+
+# Each makes a copy of the buffer for autograd to save, which the fused solve has no use for.
+COPYING_DRIFTS = {
+    "joined to y": lambda s, t, y: joined(s, y, s.buffer),
+    "shared, and joined": lambda s, t, y: joined(s, y, s.buffer[0].expand_as(y)),
+    "repeated, times y": lambda s, t, y: s.layer(y) * s.buffer[0].repeat(len(y), 1),
+    "repeated, into a layer": lambda s, t, y: y * s.layer(s.buffer[0].repeat(len(y), 1)),
+    "repeated, times a weight": lambda s, t, y: y + s.buffer[0].repeat(len(y), 1) * s.vector,
+    "repeated, times a function of t": lambda s, t, y: (
+        y + s.buffer[0].repeat(len(y), 1) * (t * s.vector).flip(0).cumprod(0)
+    ),
+    "a bias before a layer": lambda s, t, y: s.layer(F.linear(y, s.matrix, s.buffer[0])).tanh(),
+}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("drift", named(COPYING_DRIFTS))
+def test_weights_get_the_gradient_of_a_context_as_it_was(drift, backend):
+    sde, y0, gradients = Custom(drift), initial_state(), []
+    for is_refilled in (False, True):
+        sde.buffer = torch.linspace(0, 1, SIZE * SIZE).double().view(SIZE, SIZE)
+        ys = fastsde.sdeint(sde, y0, [0, 1], dt=0.2, seed=1, backend=backend)
+        if is_refilled:
+            sde.buffer.data.neg_()
+        gradients.append(torch.autograd.grad(ys.sum(), [*sde.parameters()], allow_unused=True))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
 def swap_rows(context, rows):
     context[rows, :] = context[rows[::-1], :]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastsde import brownian
 from fastsde.backends import reference
-from fastsde.own_times import resting
+from fastsde.own_times import resting, row_data
 from fastsde.program.symbols import BROWNIAN_STREAM, LEVY_AREA_STREAM
 from fastsde.schemes.base import Field, Functions, Step
 from fastsde.schemes.calls import call_names
@@ -28,34 +28,36 @@ def stepwise(problem: Problem, *args: Any) -> Stepwise:
 
 
 class RowByRow(Stepwise):
-    _ways: dict[str, Callable[..., Any]] | None = None
+    # The names of the functions that run under vmap.
+    _mappable: set[str] | None = None
 
     def advance(
         self, grid: Grid, states: Sequence[Tensor], noise: Noise
     ) -> tuple[Tensor, list[Tensor]]:
         # Before the steps, which the adjoint must be able to repeat call for call.
-        if self._ways is None:
+        if self._mappable is None:
             problem, y = self._problem, states[0]
             assert problem.own is not None
-            functions, self._ways = self._as_given(problem.equation.functions), {}
+            functions, self._mappable = self._as_given(problem.equation.functions), set()
             for name in dict.fromkeys(call_names(problem.scheme, *problem.equation.kind, True)):
                 rows = [y, y.new_zeros(len(y), self.channels)][: 1 + name.endswith("prod")]
-                may_map = not self._repeats_calls
-                self._ways[name] = _way(functions[name], may_map, problem.own.starts, *rows)
+                if not self._repeats_calls and _can_map(functions[name], problem.own.starts, *rows):
+                    self._mappable.add(name)
         return super().advance(grid, states, noise)
 
     def take_steps(
         self, functions: Functions, grid: Grid, noise: Noise, states: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
-        problem, y, ways = self._problem, states[0], self._ways
+        problem, y, mappable = self._problem, states[0], self._mappable
         assert problem.own is not None
-        assert ways is not None
+        assert mappable is not None
         equation, scheme, y0 = problem.equation, problem.scheme, problem.y0.detach().to(y.dtype)
 
-        def call(name: str, function: Any, t: Tensor, *rows: Tensor) -> Any:
-            return ways[name](function, t[:, 0].to(grid.times), *rows)
+        def on_own_times(name: str, function: Any) -> Callable[..., Any]:
+            call = functools.partial(_mapped, function) if name in mappable else _Caller(function)
+            return lambda t, *rows: call(t[:, 0].to(grid.times), *rows)
 
-        own = {n: functools.partial(call, n, f) for n, f in self._as_given(functions).items()}
+        own = {name: on_own_times(name, f) for name, f in self._as_given(functions).items()}
         field = Field(own, equation.noise_type, equation.sde_type, self._repeats_calls)
         columns = resting.times_of_steps(grid.times, problem.own.starts)
         t0, t1, dt = (table[..., None].to(y.device) for table in columns)
@@ -81,22 +83,14 @@ class RowByRow(Stepwise):
         return reference.run_steps(advance, states, schedule)
 
 
-def _way(function: Any, may_map: bool, t: Tensor, *rows: Tensor) -> Callable[..., Any]:
-    """The quickest of the ways below that suits this function, found by calling it."""
-    try:
-        among_copies = _parts(function(t[0].clone(), *(_copies(x, 0) for x in rows)))
-        if not all(torch.allclose(x, x[:1], 1e-4, equal_nan=True) for x in among_copies):
-            return _among_copies
-        alone = _parts(function(t[0].clone(), *(x[:1].clone() for x in rows)))
-    except _MISMATCHES:
-        return _among_copies
-    if [x.shape for x in alone] != [x[:1].shape for x in among_copies]:
-        return _among_copies
+def _can_map(function: Any, t: Tensor, *rows: Tensor) -> bool:
+    """One call tells, since under vmap it cannot choose its operations by t or the state."""
+    if _Caller(function).alone(0, t[0], rows) is None:
+        return False
     with contextlib.suppress(Exception):
-        if may_map:
-            _mapped(function, t, *rows)
-            return _mapped
-    return _alone
+        _mapped(function, t, *rows)
+        return True
+    return False
 
 
 def _mapped(function: Any, t: Tensor, *rows: Tensor) -> Any:
@@ -106,23 +100,45 @@ def _mapped(function: Any, t: Tensor, *rows: Tensor) -> Any:
     return _whole(torch.vmap(one, randomness="different")(t.clone(), *rows))
 
 
-def _alone(function: Any, t: Tensor, *rows: Tensor) -> Any:
-    each = zip(t.unbind(), *(x.split(1) for x in rows), strict=True)
-    results = [_parts(function(*(x.clone() for x in inputs))) for inputs in each]
-    return _whole([torch.cat(kind) for kind in zip(*results, strict=True)])
+class _Caller:
+    """Calls a function on each row alone, until it shows that it holds data for each row. Then
+    it needs a whole batch: one row, in every place.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._holds_rows = function, False
+        # It may take another branch at any time, so each new outline is judged.
+        self._judged: set[row_data.Outline] = set()
+
+    def __call__(self, t: Tensor, *rows: Tensor) -> Any:
+        results = [
+            self.alone(row, now, rows)
+            or [x[row, None] for x in _parts(self._function(*_among_copies(row, now, rows)))]
+            for row, now in enumerate(t.unbind())
+        ]
+        return _whole([torch.cat(kind) for kind in zip(*results, strict=True)])
+
+    def alone(self, row: int, now: Tensor, rows: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """None if that would not be this row's result."""
+        if self._holds_rows:
+            return None
+        try:
+            own = (x[row, None].clone() for x in rows)
+            result, outline = row_data.outlined(self._function, now.clone(), *own)
+            if outline not in self._judged:
+                whole, together = row_data.outlined(self._function, *_among_copies(row, now, rows))
+                self._judged.add(outline)
+                self._holds_rows = row_data.holds_rows(outline, together, len(rows[0])) or not all(
+                    len(a) == 1 and torch.allclose(b, b[:1], 1e-4, equal_nan=True)
+                    for a, b in zip(_parts(result), _parts(whole), strict=True)
+                )
+        except _MISMATCHES:
+            self._holds_rows = True
+        return None if self._holds_rows else _parts(result)
 
 
-def _among_copies(function: Any, t: Tensor, *rows: Tensor) -> Any:
-    """A function that holds data for each row needs a whole batch: one row, in every place."""
-    results = [
-        [x[row] for x in _parts(function(now.clone(), *(_copies(x, row) for x in rows)))]
-        for row, now in enumerate(t.unbind())
-    ]
-    return _whole([torch.stack(kind) for kind in zip(*results, strict=True)])
-
-
-def _copies(x: Tensor, row: int) -> Tensor:
-    return x[row].repeat(len(x), 1)
+def _among_copies(row: int, now: Tensor, rows: Sequence[Tensor]) -> list[Tensor]:
+    return [now.clone(), *(x[row].repeat(len(x), 1) for x in rows)]
 
 
 def _parts(result: Any) -> Sequence[Tensor]:

@@ -10,6 +10,7 @@ from torch import nn
 
 import fastsde
 from fastsde.own_times import grid
+from tests.capture.test_traps import ClipGradient
 from tests.own_times.rows import by_shared_grids, by_torchsde, motion, ragged_times
 from tests.support import assert_matches, assert_same_solve
 
@@ -140,14 +141,45 @@ UNFUSED = {
     "python": lambda m, t, y: math.sin(t) * y if t < 0.5 else -y,
     "own data": lambda m, t, y: m.series[:, int(t * 2)] - y,
     "sliced data": lambda m, t, y: m.own[: len(y)] * float(t) - y,
+    # At t = 0, none of these shows that it treats rows apart.
+    "sliced data, mapped": lambda m, t, y: torch.special.i0(y + m.own[: len(y)] * t),
+    "data of a later branch": lambda m, t, y: m.own - y if t > 0.3 else -y,
+    "sliced in a later branch": lambda m, t, y: m.own[: len(y)] - y if t > 0.3 else -y,
+    "a loop over rows": lambda m, t, y: torch.stack(
+        [float(t) * m.own[i] - y[i] for i in range(len(y))]
+    ),
+    "a list": lambda m, t, y: y.new_tensor([[i * float(t)] for i in range(len(y))]) - y,
+    "an array": lambda m, t, y: torch.from_numpy(m.own.numpy()[: len(y)] * float(t)) - y,
+    "weights that start alike": lambda m, t, y: m.offsets[: len(y)] - y * math.cos(t),
 }
 
 
 @pytest.mark.parametrize("solve", [fastsde.sdeint, fastsde.sdeint_adjoint])
 @pytest.mark.parametrize("name", UNFUSED)
 def test_what_cannot_be_fused_is_right(name, solve):
+    sde, ts = Drift(UNFUSED[name]), ragged_times()
+    sde.offsets, ts[0, 0] = nn.Parameter(torch.zeros_like(sde.own)), 0
     with pytest.warns(fastsde.FallbackWarning):
-        assert_as_rows(Drift(UNFUSED[name]), state(), ragged_times(), "auto", solve, dt=0.25)
+        assert_as_rows(sde, state(), ts, "auto", solve, dt=0.25)
+
+
+@pytest.mark.parametrize(
+    "drift",
+    [
+        lambda m, t, y: m.layer(torch.cat([t.expand(len(y), 1), y[:, 1:]], 1)) * math.cos(t),
+        lambda m, t, y: ClipGradient.apply(y.reshape(-1)).view_as(y) + torch.ones(len(y), 1),
+        lambda m, t, y: y + m.rate.repeat(y.shape[0], 1) if t > 0.3 else -y,
+    ],
+)
+def test_a_function_without_data_for_each_row_is_spared_whole_batches(drift):
+    def noting(m, t, y):
+        sizes.append(len(y))
+        return drift(m, t, y)
+
+    sizes = []
+    with pytest.warns(fastsde.FallbackWarning):
+        fastsde.sdeint(Drift(noting), state(), ragged_times(), method="euler", dt=1 / 32)
+    assert sizes.count(BATCH) < 8 < sizes.count(1)
 
 
 @pytest.mark.parametrize("method", ["milstein", "srk", "reversible_heun"])

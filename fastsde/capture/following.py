@@ -18,7 +18,7 @@ from fastsde.cache import CACHE
 from fastsde.capture.spelling import ESCAPES
 from fastsde.capture.stage import Stage
 from fastsde.capture.timeline import Timeline
-from fastsde.capture.trace import Call
+from fastsde.capture.trace import Call, ancestors
 from fastsde.capture.watcher import Watcher
 from fastsde.errors import NotFusableError
 from fastsde.program.prologue import Sizes
@@ -52,8 +52,7 @@ class Track:
         self._own = self._data(stage)
         own_reading = self._read(at(times), is_own) if stage.signature.reads_time else ()
         if self.readings and (state := watcher.fingerprint()):
-            constants = [c.args[0] for c in stage.trace.escapes if c.name in ESCAPES]
-            read = [_bytes(stage.data_of(value)) for value in constants if not value.depends]
+            read = map(_bytes, _constants_read(stage))
             self._key = (state, stage.recording.structure, self._own, *map(hash, read))
             self._known = dict(CACHE.get(self._key) or ())
         self._size = len(self._known)
@@ -195,6 +194,14 @@ def shared(stages: list[Stage]) -> list[Stage]:
         return stage if stage.signature.reads_time else distinct.setdefault(key, stage)
 
     return list(map(one, stages))
+
+
+def _constants_read(stage: Stage) -> list[Tensor]:
+    """The tensors whose values reach Python with no part of t, and those they are made from."""
+    read = (v for call in stage.trace.escapes if call.name in ESCAPES for v in call.inputs())
+    values = ancestors(value for value in read if not value.depends)
+    tensors = [stage.data_of(v) for v in sorted(values, key=lambda v: v.index) if not v.is_number]
+    return [tensor for tensor in tensors if tensor.layout is torch.strided]
 
 
 def _stranger(tensor: Tensor) -> bytes | str:

@@ -8,12 +8,15 @@ merely hangs on a module is left alone.
 import abc
 import array
 import collections
+import contextlib
 import contextvars
 import ctypes
 import functools
 import io
 import logging
+import operator
 import random
+import re
 import sys
 import threading
 import types
@@ -61,6 +64,8 @@ _REFLECTIVE = frozenset(
     """getattr setattr vars __dict__ attrgetter _modules children named_children modules
     named_modules get_submodule asdict astuple""".split()  # noqa: SIM905
 )
+# By calling one of these, it can get at any global.
+_UNBOUNDED = frozenset(["eval", "exec", "globals", "__globals__"])
 MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 _STORES = (*MODULE_STORES, *MODULE_HOOKS, "_compiled_call_impl")
 _NUMPY_RANDOM = np.random.rand.__self__  # type: ignore[attr-defined]
@@ -84,6 +89,8 @@ class Holder(NamedTuple):
 class Reach:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.names = set(_IMPLICIT)
+        # Those of them that were met as values, from which code may put another name together.
+        self._strings: set[str] = set()
         self.codes: list[types.CodeType] = []
         self.holders: list[Holder] = []
         # Each with its label: arrays, files and random generators; and iterators.
@@ -129,12 +136,28 @@ class Reach:
             start = scanned[1] if scanned and scanned[0] == len(names) else 0
             scanned, is_reflective = (len(names), len(self._spaces)), self.is_reflective
             for space, is_open in self._spaces[start:]:
-                keys = space if is_open and is_reflective else sorted(names.intersection(space))
-                for key in list(keys):
+                keys = sorted(names.intersection(space))
+                if is_reflective:
+                    keys = list(space) if is_open else [*keys, *self._computed_keys(space)]
+                for key in keys:
                     if type(item := space.get(key)) is str:
                         names.add(item)
+                        self._strings.add(item)
                     elif type(item) not in SCALARS and id(item) not in objects:
                         pending.append((item, key))
+
+    def _computed_keys(self, space: Any) -> list[str]:
+        """What getattr may find in a class or a module: its data, and any code whose name starts
+        or ends with a string that is at hand. All its code would lead to whole frameworks.
+        """
+        pieces = tuple(filter(None, self._strings.union(*map(_strings_in, self.codes))))
+        return [
+            key
+            for key, item in list(space.items())
+            if type(key) is str
+            and not key.startswith("__")
+            and (not _is_code(item) or key.startswith(pieces) or key.endswith(pieces))
+        ]
 
     @property
     def is_reflective(self) -> bool:
@@ -180,6 +203,15 @@ class Reach:
     def _iterator(self, item: Any, label: str) -> None:
         self._iterators.append(label)
 
+    def _getter(self, item: Any, label: str) -> None:
+        self.constants.append(repr(item))
+        self.names.update(re.findall(r"\w+", repr(item)))
+
+    def _proxy(self, item: Any, label: str) -> None:
+        with contextlib.suppress(ReferenceError):
+            self._pending.append((getattr(item.__repr__, "__self__", None), label))
+            self.is_whole &= self._pending[-1][0] is not None
+
     def _scripted(self, item: Any, label: str) -> None:
         self.has_scripted = True
 
@@ -222,6 +254,7 @@ class Reach:
         else:
             self.codes.append(code)
             self.names |= (names := _names_in(code))
+            self.is_whole &= names & _UNBOUNDED <= _strings_in(code)
             if id(space) not in self._globals:
                 self.holders.append(
                     Holder(dict.copy, space, "", self._globals.setdefault(id(space), set()))
@@ -356,15 +389,23 @@ _READERS: dict[Any, Callable[[Any], dict[Any, Any]]] = {
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> frozenset[str]:
     """A string may be a name too, for getattr. Constructors are followed only from their class."""
-    names, constants = set(code.co_names), list(code.co_consts)
+    inner = (_names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
+    return _strings_in(code).union(code.co_names, *inner) - {"__init__"}
+
+
+@functools.lru_cache(maxsize=4096)
+def _strings_in(code: types.CodeType) -> frozenset[str]:
+    strings, constants = set(), list(code.co_consts)
     for item in constants:
-        if isinstance(item, types.CodeType):
-            names |= _names_in(item)
-        elif isinstance(item, tuple):
-            constants += item
+        if isinstance(item, types.CodeType | tuple):
+            constants += item if isinstance(item, tuple) else item.co_consts
         elif isinstance(item, str) and item.isidentifier():
-            names.add(item)
-    return frozenset(names - {"__init__"})
+            strings.add(item)
+    return frozenset(strings)
+
+
+def _is_code(item: Any) -> bool:
+    return issubclass(type(item), type | types.ModuleType) or hasattr(type(item), "__get__")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -405,6 +446,8 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
     (nn.Module, Reach._module),
     (types.FunctionType, Reach._function),
     ((*_WRAPPERS, staticmethod, classmethod, functools.partial, weakref.ref), Reach._wrapper),
+    ((operator.attrgetter, operator.methodcaller), Reach._getter),
+    (weakref.ProxyTypes, Reach._proxy),
     (types.ModuleType, Reach._python_module),
     (type, Reach._class),
     (type(functools.cache(len)), Reach._wrapper),

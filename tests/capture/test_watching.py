@@ -13,10 +13,12 @@ import itertools
 import json
 import logging
 import math
+import operator
 import random
 import re
 import sys
 import types
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -307,6 +309,21 @@ class Growth:
         return self.base**t
 
 
+class Choices:
+    table = RATES
+
+    def rate_linear(self, t):
+        return RATES["late"] * t
+
+
+GET_BASE, HELD = operator.attrgetter("base"), Growth(1)
+
+
+def weakly_held(base):
+    HELD.base = base
+    return weakref.proxy(HELD)
+
+
 # How it is made for a rate of 1 or 2, and how it is read. At t = 0 the rate does not show.
 SCHEDULES = {
     "pandas": (lambda k: pd.Series([0.0, k, 1]), lambda x, t: float(x.iloc[int(2 * t)])),
@@ -318,6 +335,22 @@ SCHEDULES = {
     "a duration": (datetime.timedelta, lambda x, t: x.days * t),
     "an operator": (Growth, lambda x, t: x**t),
     "fields by position": (Growth, lambda x, t: dataclasses.astuple(x)[0] * t),
+    "eval": (lambda k: "RATES['late'] * t", lambda x, t: eval(x)),
+    "globals": (lambda k: "rates", lambda x, t: globals()[x.upper()]["late"] * t),
+    "a getter": (Growth, lambda x, t: GET_BASE(x) * t),
+    "a class's data by a computed name": (
+        lambda k: "TABLE",
+        lambda x, t: getattr(Choices, x.lower())["late"] * t,
+    ),
+    "a method by a computed name": (
+        lambda k: "linear",
+        lambda x, t: getattr(Choices(), f"rate_{x}")(t),
+    ),
+    "a weak proxy": (weakly_held, lambda x, t: x.base * t),
+    "equal tensors": (
+        lambda k: (torch.ones(2), torch.full((2,), 1.0 * k)),
+        lambda x, t: t * (1 + torch.equal(*x)),
+    ),
 }
 
 

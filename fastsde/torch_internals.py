@@ -307,3 +307,17 @@ def never_compiled(function: Callable[..., T]) -> Callable[..., T]:
         return disabled[0](*args, **kwargs)
 
     return call
+
+
+@contextlib.contextmanager
+def without_hooks(tensor: Tensor) -> Iterator[None]:
+    """Meanwhile a gradient that reaches it is neither given to its hooks nor retained."""
+    hooks = getattr(tensor, "_backward_hooks", None) or {}
+    held, retained = dict(hooks), tensor.grad if tensor.retains_grad else None
+    hooks.clear()  # Autograd holds this very dict.
+    try:
+        yield
+    finally:
+        hooks.update(held)
+        if tensor.retains_grad:
+            tensor.grad = retained

@@ -14,7 +14,7 @@ from fastsde.capture.reach import Reach
 from fastsde.capture.snapshot import Snapshot
 from fastsde.solver.equation import Equation
 from fastsde.solver.pieces import Piece
-from fastsde.torch_internals import FAULT, is_transformed, unseen_by_checkpoints
+from fastsde.torch_internals import FAULT, is_transformed, unseen_by_checkpoints, without_hooks
 
 # (the inputs, the outputs' cotangents) -> the inputs' gradients
 Pullback = Callable[[Sequence[Tensor], Sequence[Tensor | None]], Sequence[Tensor | None]]
@@ -39,7 +39,7 @@ class _Node(torch.autograd.Function):
 def _gradients(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """Nothing flows on through an input, since the caller's own backward pass takes it there."""
+    """Nothing flows on through an input or into its hooks: the caller's backward pass does that."""
     pairs = zip(outputs, cotangents, strict=True)
     used = [(y, v) for y, v in pairs if v is not None and y.requires_grad]
     wanted = [x for x in inputs if x.requires_grad]
@@ -48,6 +48,8 @@ def _gradients(
     with contextlib.ExitStack() as fences:
         for node in filter(None, (x.grad_fn for x in wanted)):
             fences.enter_context(node.register_prehook(lambda flowing: (None,) * len(flowing)))
+        for tensor in wanted:
+            fences.enter_context(without_hooks(tensor))
         ys, vs = zip(*used, strict=True)
         found = iter(
             torch.autograd.grad(ys, wanted, vs, True, torch.is_grad_enabled(), allow_unused=True)

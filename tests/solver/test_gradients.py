@@ -207,3 +207,25 @@ def test_forward_mode_and_function_transforms_are_right():
     with torch.no_grad(), forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(loss(forward_ad.make_dual(y0.detach(), direction))).tangent
     assert_matches(tangent, (gradient * direction).sum())
+
+
+@pytest.mark.filterwarnings("ignore::fastsde.FallbackWarning")
+@pytest.mark.parametrize("is_listed", [False, True])
+@pytest.mark.parametrize("mixes", [False, True])
+def test_the_adjoint_gives_hooks_their_gradient_once(mixes, is_listed):
+    sde, y0 = (
+        Custom(lambda s, t, y: s.held - s.vector * y + (y.mean(0) if mixes else 0)),
+        initial_state(),
+    )
+    sde.vector.register_hook(lambda gradient: gradient / 3)
+    bm, found = fastsde.BrownianInterval(0.0, 1.0, y0.shape, y0.dtype), []
+    for is_adjoint in (False, True):
+        sde.zero_grad()
+        sde.held = sde.matrix.sin()
+        sde.held.register_hook(lambda gradient: gradient / 2)
+        sde.held.retain_grad()
+        options = {"adjoint_params": [sde.held, sde.vector]} if is_adjoint and is_listed else {}
+        solve = fastsde.sdeint_adjoint if is_adjoint else fastsde.sdeint
+        solve(sde, y0, [0, 1], bm, method="euler", dt=1 / 40, **options).sum().backward()
+        found.append([x.grad for x in (sde.held, sde.matrix, sde.vector)])
+    torch.testing.assert_close(*found)

@@ -23,6 +23,10 @@ from fastsde.torch_internals import (
 
 OUT_OF_PLACE = "Use the out-of-place form."
 DRAW_OUTSIDE = "Draw them before the solve, and index them by t."
+POWER_ITERATION = (
+    "writes to an argument, as spectral norm does in training",
+    "Use eval mode, or the out-of-place form.",
+)
 CUSTOM_FUNCTION = (
     "runs in a custom autograd.Function or a backward hook",
     "Use plain operations, with .detach() to stop a gradient.",

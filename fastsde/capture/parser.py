@@ -179,9 +179,10 @@ class Parser:
 
     def _escape(self, call: Call, depends: Depends) -> None:
         if depends == Depends.STATE:
-            raise _Refused(
-                "hands the state to Python", "Use torch.where in place of a branch on y."
-            )
+            is_array = call.name in ("numpy", "__array__", "tolist")
+            branch = "Use torch.where in place of a branch on y."
+            advice = "Keep it a tensor, and use PyTorch's functions." if is_array else branch
+            raise _Refused("hands the state to Python", advice)
         if depends and (call.name not in spelling.ESCAPES or len(call.inputs()) > 1):
             raise _Refused("hands t to Python in a way that cannot be followed", "Use float(t).")
         self._trace.escapes.append(call)

@@ -399,7 +399,7 @@ class Recorder(TorchFunctionMode):
             result = func(*args, **kwargs)
         self.written += check.written
         for problem in check.problems:
-            self.refuse(name, *problem)
+            self.refuse(name, *(effects.POWER_ITERATION if name == "normalize" else problem))
         if check.problems:
             self.generators = None
         return result, overwritten

@@ -80,7 +80,7 @@ _ARITHMETIC = _words(
     """add sub rsub mul div rdiv rpow lerp lt le gt ge eq ne where masked_fill clamp clamp_min
     clamp_max remainder rmod fmod floor_divide rfloordiv"""
 )
-_HAVE_ORDERS = ("pinv", "norm", "linalg_norm", "linalg_vector_norm")
+_HAVE_ORDERS = ("pinv", "norm", "normalize", "linalg_norm", "linalg_vector_norm")
 _PURE = _words(
     """bucketize searchsorted arange linspace eye max min embedding outer diag grad requires_grad
     take take_along_dim one_hot broadcast_tensors _set_grad_enabled"""

@@ -72,6 +72,10 @@ def move(
             return Rows(
                 joined, shape, common_axis([x.axis for x in moved]) if axis is None else axis
             )
+    indices = [x for x in tree_leaves((rest, kwargs)) if isinstance(x, Tensor)]
+    if any(batch in index.shape for index in indices):
+        advice = "To pick within each row, multiply by a mask or use torch.where."
+        raise NotFusableError("has an index that differs by row, or mixes batch rows", advice)
     raise mixes_rows()
 
 

@@ -77,7 +77,11 @@ def _batch_norm(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Rows:
-    if training or input.axis == 1:
+    if input.axis == 1:
+        raise mixes_rows()
+    if running_mean is None:
+        raise NotFusableError("has no running statistics, so it mixes batch rows", "Use LayerNorm.")
+    if training:
         raise NotFusableError("mixes batch rows in training", "Use eval mode, or LayerNorm.")
     shape = (-1, *[1] * (len(input.shape) - 2))
     centre, variance, weight, bias = (

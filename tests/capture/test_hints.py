@@ -25,6 +25,7 @@ from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, name
 
 DRAWN = torch.linspace(-1, 1, 9).double()
 COUNT = itertools.count()
+LABELS = torch.tensor([0, 2, 1, 0])
 
 
 def counts(when):
@@ -59,6 +60,18 @@ def batch_norm(training):
     return lambda s, t, y: F.batch_norm(y, s.knots[1:], s.knots[1:] + 1, training=training)
 
 
+def spectral_norm(training):
+    layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(SIZE, SIZE).double())
+    layer.train(training)
+    return lambda s, t, y: layer(y)
+
+
+def frozen_rows(s, t, y):
+    slope = -y
+    slope[LABELS > 0] = 0
+    return slope
+
+
 def square(y):
     return y.view(-1, 2, 2)
 
@@ -84,6 +97,36 @@ HINTS = {
         "mixes batch rows. Treat each row",
         lambda s, t, y: y - y.mean(0),
         lambda s, t, y: y - y.mean(1, keepdim=True),
+    ),
+    "an index for each row": (
+        "differs by row, or mixes batch rows. To pick within each row, multiply by a mask",
+        lambda s, t, y: y * y.gather(1, LABELS[:, None]).sin(),
+        lambda s, t, y: y * (y * F.one_hot(LABELS, SIZE)).sum(1, True).sin(),
+    ),
+    "a mask of rows": (
+        "or use torch.where",
+        frozen_rows,
+        lambda s, t, y: torch.where(LABELS[:, None] > 0, 0, -y),
+    ),
+    "y in NumPy": (
+        "hands the state to Python. Keep it a tensor",
+        lambda s, t, y: torch.from_numpy(np.sin(y.detach().numpy())),
+        lambda s, t, y: y.detach().sin(),
+    ),
+    "spectral norm": (
+        "as spectral norm does in training. Use eval mode",
+        spectral_norm(training=True),
+        spectral_norm(training=False),
+    ),
+    "batch norm without statistics": (
+        "has no running statistics, so it mixes batch rows. Use LayerNorm",
+        lambda s, t, y: F.batch_norm(y, None, None, training=True),
+        lambda s, t, y: s.norm(y),
+    ),
+    "order of normalize": (
+        "Use p >= 1",
+        lambda s, t, y: F.normalize(y, p=0.5),
+        lambda s, t, y: F.normalize(y, p=1.5),
     ),
     "merged axes": (
         "Keep the batch as an axis of its own",

@@ -53,8 +53,8 @@ def read(text: bytes, options: Options) -> panel.Data:
 
 def _later(starts: pd.DatetimeIndex, steps: np.ndarray, frequency: str) -> np.ndarray:
     if frequency in _MONTHS:
-        months = starts.to_numpy("M8[M]") + steps * _MONTHS[frequency]
-        lengths = ((months + 1).astype("M8[D]") - months).astype(int)
+        months = starts.to_numpy("M8[M]") + steps * np.timedelta64(_MONTHS[frequency], "M")
+        lengths = ((months + np.timedelta64(1, "M")).astype("M8[D]") - months).astype(int)
         days = np.where(starts.is_month_end, lengths, np.minimum(starts.day, lengths))
         return months + (days - 1).astype("m8[D]") + (starts - starts.normalize()).to_numpy()
     step = _STEPS.get(frequency, frequency.replace("_", " "))

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.model_selection import StratifiedKFold
+from sklearn.model_selection import KFold, StratifiedKFold
 from sktime.classification.dummy import DummyClassifier
 from sktime.utils.estimator_checks import check_estimator
 
@@ -262,9 +262,10 @@ def test_cross_validated_predictions_of_several_outputs_are_laid_out_as_sktimes(
     cube = np.random.default_rng(0).normal(size=(12, 2, 3))
     y = pd.DataFrame({"u": [0, 1] * 6, "v": [0, 1, 2] * 4})
     ours, theirs = NeuralSDEClassifier(**TINY), DummyClassifier()
-    found, expected = (getattr(each, method)(cube, y, 2, False) for each in (ours, theirs))
+    # sktime shuffles a number of folds at random, and may then leave a class out of training.
+    found, expected = (getattr(each, method)(cube, y, KFold(2), False) for each in (ours, theirs))
     pd.testing.assert_index_equal(found.columns, expected.columns, exact=False)
-    np.testing.assert_array_equal(found["v"], getattr(ours, method)(cube, y.v, 2, False))
+    np.testing.assert_array_equal(found["v"], getattr(ours, method)(cube, y.v, KFold(2), False))
 
 
 def test_the_networks_intervals_come_from_held_out_errors():

@@ -92,7 +92,6 @@ class Lowering:
         self._trace, self.given, self._sizes, self._locate = trace, given, sizes, locate
         self._tracer, self._state = symbols[0].tracer, trace.inputs[1]
         self.timeline = Timeline(trace, given, times, sizes, locate)
-        self.timeline.irregular = frozenset(trace.signature.irregular)
         self.settled = {value: given[value].cpu() for value in trace.signature.settled}
         # Whether a width, or another integer in the program, equals the batch size.
         self.is_tied_to_batch = False

@@ -155,7 +155,8 @@ class Parser:
             value.call, value.output = _respell(call, value, output, rewritten is not None)
             if name == "broadcast_tensors":
                 value.depends = value.call.args[0].depends
-            if value.depends == Depends.STATE and value.call.name not in FUSABLE:
+            is_search = name == "where" and output is not None
+            if value.depends == Depends.STATE and (is_search or value.call.name not in FUSABLE):
                 raise _Refused(*_unfusable(name))
             if value.depends:
                 substitute((value.call.args, value.call.kwargs), _Unknown, _Unknown.refuse)
@@ -224,6 +225,8 @@ def _each(outputs: Any) -> Iterator[tuple[int | None, Slot]]:
 def _unfusable(name: str) -> tuple[str, str]:
     if name == "_is_all_true":
         return "is a distribution's check, which branches on the state", "Pass validate_args=False."
+    if name in ("where", "nonzero", "argwhere", "masked_select"):
+        return "has a size that depends on the state", "Use a mask, as in torch.where(mask, a, b)."
     advice = {
         "tensor": "Use torch.stack, which also passes gradients.",
     }.get(name, "Write it with the operations listed in docs/from-torchsde.md.")

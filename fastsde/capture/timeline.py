@@ -29,7 +29,7 @@ class Timeline:
         self._trace, self._given, self._times = trace, given, times
         self._sizes, self._locate = sizes, locate
         self._known = {value: table for value, table in given.items() if value.depends}
-        self.irregular: frozenset[Value] = frozenset()
+        self._irregular = frozenset(trace.signature.irregular)
 
     def over_time(self, value: Value) -> Tensor:
         """(steps, *value.shape)"""
@@ -56,7 +56,7 @@ class Timeline:
 
     def _compute(self, value: Value, call: Call) -> Tensor:
         result = None
-        if value not in self.irregular and not value.dtype.is_complex:
+        if value not in self._irregular and not value.dtype.is_complex:
             try:
                 result = self._batched(value, call)
             except (RuntimeError, TypeError, ValueError):

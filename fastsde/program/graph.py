@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self, cast
 
-from fastsde.program.operations import Sources
+from fastsde.program.operations import POINTWISE, Sources
 
 # An operation's own settings: flags, a stream, a column, a number as text, or for `regroup` the
 # sources of each column. `operations` lists them.
@@ -148,6 +148,9 @@ class Value(Arithmetic):
         self.width = graph.nodes[position].width
 
     def apply(self, op: str, *args: Value | float) -> Value:
+        # A kernel would read an operand that is not there.
+        if len(args) != POINTWISE[op].arity:
+            raise TypeError(f"{op} takes {POINTWISE[op].arity} operands, not {len(args)}.")
         values = [arg if isinstance(arg, Value) else self.graph.constant(arg) for arg in args]
         width = max(value.width for value in values)
         if any(value.width not in (1, width) for value in values):

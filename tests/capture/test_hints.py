@@ -103,6 +103,16 @@ HINTS = {
         lambda s, t, y: y * y.gather(1, LABELS[:, None]).sin(),
         lambda s, t, y: y * (y * F.one_hot(LABELS, SIZE)).sum(1, True).sin(),
     ),
+    "places found in the state": (
+        "has a size that depends on the state. Use a mask",
+        lambda s, t, y: s.matrix[torch.where(y[:, 0] > -99)[0]] * y,
+        lambda s, t, y: torch.where(y[:, :1] > -99, s.matrix, 0) * y,
+    ),
+    "places found by t, in Python": (
+        "has a shape that depends on t. Use a mask",
+        lambda s, t, y: y * int(torch.where(s.knots <= t)[0][-1]),
+        lambda s, t, y: y * int((s.knots <= t).sum() - 1),
+    ),
     "a mask of rows": (
         "or use torch.where",
         frozen_rows,

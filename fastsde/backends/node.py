@@ -9,6 +9,7 @@ from torch import Tensor
 from fastsde.backends import reference, rereading
 from fastsde.backends.interface import Backend, Schedule
 from fastsde.backends.loops import Loop, request_for
+from fastsde.device_tables import is_capturing
 from fastsde.errors import KernelUnavailableError
 from fastsde.precision import without_autocast
 from fastsde.program.symbols import with_unit_stride
@@ -179,6 +180,7 @@ class _Solve(torch.autograd.Function):
         (trajectory, memory, finals), by_time = kernels.forward(
             tensors[:count], inputs, fixed, schedule
         )
+        ctx.final = finals[0].detach()
         ctx.ends = count, len(tensors), len(tensors) + len(copies)
         ctx.save_for_backward(*tensors, *copies, *by_time, memory)
         ctx.mark_non_differentiable(memory)
@@ -217,6 +219,11 @@ def _differentiable_gradients(
     """Solves again in plain PyTorch, whose backward can be differentiated, mapped or traced."""
     kernels, fixed, schedule = ctx.facts
     count, has_graph = ctx.ends[0], torch.is_grad_enabled()
+    if kernels.is_direct and not is_capturing(given[0].device):
+        # This reads every tensor again, and not only those that were guarded.
+        with torch.no_grad():
+            (_, _, finals), _ = kernels.forward(given[:count], inputs, fixed, schedule)
+        rereading.check_repeated(finals[0], ctx.final)
     with torch.enable_grad():
         # Fresh views, or an input that another was computed from would get its gradient twice.
         # Those that were copied have the earlier values, and the history of the inputs themselves.

@@ -82,12 +82,21 @@ def as_they_were(
         # Anywhere else it is a copy, which a saved-tensor hook has made.
         is_same = tensor.data_ptr() == address and memory.stop <= storage.data_ptr() + len(storage)
         if is_same and _hash(memory) != digest:
-            raise RuntimeError(
-                f"A tensor of shape {tuple(tensor.shape)} that f or g reads was "
-                "refilled between the solve and its backward pass, which needs it again. "
-                "Give each solve a tensor of its own, or call backward before refilling."
-            )
+            raise _refilled(f"A tensor of shape {tuple(tensor.shape)} that f or g reads")
     return result
+
+
+def check_repeated(found: Tensor, expected: Tensor) -> None:
+    """A kernel gives the same bits for the same tensors."""
+    if not ((found == expected) | (found.isnan() & expected.isnan())).all():
+        raise _refilled("y0, or a tensor that f or g reads,")
+
+
+def _refilled(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} was refilled between the solve and its backward pass, which needs it again. "
+        "Give each solve a tensor of its own, or call backward before refilling."
+    )
 
 
 def _regions(tensors: dict[int, Tensor]) -> list[_Region]:

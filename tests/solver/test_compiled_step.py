@@ -265,6 +265,31 @@ def test_weights_get_the_gradient_of_a_context_as_it_was(drift, backend):
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("way", ["create_graph", "is_grads_batched"])
+def test_a_backward_that_solves_again_sees_any_refill(way):
+    sde, y0 = Custom(lambda s, t, y: s.layer(y).tanh() + s.buffer), initial_state()
+    sde.buffer = torch.rand(SIZE, SIZE).double()
+    total = fastsde.sdeint(sde, y0, [0, 1], dt=0.2, backend="cpu").sum()
+    seeds = total.new_ones([2] * (way == "is_grads_batched"))
+    expected = torch.autograd.grad(total, y0, retain_graph=True)[0]
+    found = torch.autograd.grad(total, y0, seeds, retain_graph=True, **{way: True})[0]
+    torch.testing.assert_close(found, expected.expand_as(found))
+    sde.buffer.data.neg_()
+    with pytest.raises(RuntimeError, match="refilled"):
+        torch.autograd.grad(total, y0, seeds, **{way: True})
+
+
+def test_a_built_in_model_keeps_its_coefficients_as_they_were():
+    model, times, gradients = fastsde.LNSDE(2, 3), torch.linspace(0, 1, 5), []
+    coeffs = fastsde.natural_cubic_coeffs(torch.randn(4, 5, 2), times)
+    for is_refilled in (False, True):
+        z = model(coeffs, times, seed=1)
+        if is_refilled:
+            coeffs.data.neg_()
+        gradients.append(torch.autograd.grad(z.sum(), [*model.parameters()]))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
 def swap_rows(context, rows):
     context[rows, :] = context[rows[::-1], :]
 

@@ -37,6 +37,7 @@ _DYNAMICS = (
 )
 
 _PLAIN = (nn.Parameter, Tensor)
+_LINEAR_FORWARD = nn.Linear.forward
 
 
 class _Lent(threading.local):
@@ -194,7 +195,8 @@ class ControlledSDE(nn.Module):
 
     def _first_state(self, coeffs: Tensor) -> Tensor:
         self._check_matches("coeffs", coeffs)
-        start = coeffs[:, 0, : self.input_channels]
+        # A copy for autograd to save, since the caller may refill `coeffs` before backward.
+        start = coeffs[:, 0, : self.input_channels].clone()
         if torch.compiler.is_dynamo_compiling():
             return problem.check_initial_state(self.initial(start))
         with one_thread():
@@ -261,11 +263,17 @@ class ControlledSDE(nn.Module):
             if name in own or name in modules or getattr(kind, name, None) is not method:
                 return None
         is_watched = _has_hooks(vars(nn.modules.module), GLOBAL_HOOKS)
-        if FAULT or is_watched or self.noise_type != "diagonal":
+        is_patched = nn.Linear.forward is not _LINEAR_FORWARD
+        if FAULT or is_watched or is_patched or self.noise_type != "diagonal":
             return None
+        for name in (*_SETTINGS, *STACKS):
+            if hasattr(kind, name):
+                return None
         weights: list[Tensor] = []
         facts: list[Any] = [self._kind, self.sde_type]
         for stack in STACKS:
+            if stack in own or (stack in modules and type(modules[stack]) is not nn.ModuleList):
+                return None
             has_bias = []
             for layer in modules[stack]._modules.values() if stack in modules else ():
                 if not _is_plain_linear(layer):

@@ -147,6 +147,15 @@ class Doubling(nn.Linear):
         return 2 * super().forward(x)
 
 
+class LastTwice(nn.ModuleList):
+    def __iter__(self):
+        return iter([*super().__iter__(), self[-1]])
+
+
+class AlwaysTanh(GSDE):
+    activation = property(lambda self: "tanh")
+
+
 CHANGES = {
     "drift hook": lambda s: s.drift_layers[1].register_forward_hook(lambda m, x, out: 3 * out),
     "sigma hook": lambda s: s.diffusion_layers[0].register_forward_pre_hook(lambda m, x: 3 * x[0]),
@@ -158,6 +167,9 @@ CHANGES = {
     "parametrisation": lambda s: parametrizations.weight_norm(s.drift_layers[1]),
     "function on the instance": lambda s: setattr(s, "g", lambda t, z: z.cos()),
     "forward on a layer": lambda s: setattr(s.drift_layers[1], "forward", torch.sin),
+    "another container": lambda s: setattr(s, "drift_layers", LastTwice(s.drift_layers)),
+    "a plain list": lambda s: vars(s).update(drift_layers=[*s.drift_layers, torch.sin]),
+    "a setting as a property": lambda s: setattr(s, "__class__", AlwaysTanh),
 }
 
 
@@ -168,8 +180,15 @@ def test_a_changed_model_is_obeyed(change):
     assert_equals_torchsde(sde, y0, inputs=[coeffs])
 
 
-def test_a_patched_class_is_obeyed(monkeypatch):
-    monkeypatch.setattr(GSDE, "g", lambda self, t, z: z.cos())
+@pytest.mark.parametrize(
+    "patch",
+    [
+        (GSDE, "g", lambda self, t, z: z.cos()),
+        (nn.Linear, "forward", lambda self, x: 2 * x @ self.weight.T),
+    ],
+)
+def test_a_patched_class_is_obeyed(patch, monkeypatch):
+    monkeypatch.setattr(*patch)
     sde, y0, coeffs, _ = model_with_path(GSDE)
     assert_equals_torchsde(sde, y0, inputs=[coeffs], backend="cpu")
 

@@ -309,15 +309,35 @@ def never_compiled(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
+class _Hook(threading.local):
+    """A tensor's hook, which each thread can mute for itself."""
+
+    is_muted = False
+
+    def __init__(self, hook: Callable[[Tensor], Any]) -> None:
+        self._hook = hook
+
+    def __call__(self, gradient: Tensor) -> Any:
+        return None if self.is_muted else self._hook(gradient)
+
+
+_wrapping_hooks = threading.Lock()
+
+
 @contextlib.contextmanager
 def without_hooks(tensor: Tensor) -> Iterator[None]:
-    """Meanwhile a gradient that reaches it is neither given to its hooks nor retained."""
-    hooks = getattr(tensor, "_backward_hooks", None) or {}
-    held, retained = dict(hooks), tensor.grad if tensor.retains_grad else None
-    hooks.clear()  # Autograd holds this very dict.
+    """Meanwhile a gradient that this thread takes to it is neither hooked nor retained."""
+    hooks = getattr(tensor, "_backward_hooks", None) or {}  # Autograd holds this very dict.
+    with _wrapping_hooks:
+        hooks.update({key: _Hook(hook) for key, hook in hooks.items() if type(hook) is not _Hook})
+    muted = [hook for hook in hooks.values() if not hook.is_muted]
+    retained = tensor.grad if tensor.retains_grad else None
+    for hook in muted:
+        hook.is_muted = True
     try:
         yield
     finally:
-        hooks.update(held)
+        for hook in muted:
+            hook.is_muted = False
         if tensor.retains_grad:
             tensor.grad = retained

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch.nn.utils import parametrizations
 
 import fastsde
 from fastsde import GSDE
+from fastsde.torch_internals import without_hooks
 from tests.sdes import SIZE, Custom, Neural, assert_equals_torchsde, initial_state, named
 from tests.support import (
     assert_matches,
@@ -229,3 +231,17 @@ def test_the_adjoint_gives_hooks_their_gradient_once(mixes, is_listed):
         solve(sde, y0, [0, 1], bm, method="euler", dt=1 / 40, **options).sum().backward()
         found.append([x.grad for x in (sde.held, sde.matrix, sde.vector)])
     torch.testing.assert_close(*found)
+
+
+def test_a_hook_that_one_thread_mutes_is_heard_by_another():
+    weight = torch.ones(1, requires_grad=True)
+    handle = weight.register_hook(lambda gradient: gradient / 2)
+
+    def gradient():
+        return torch.autograd.grad(weight * 1, weight)[0].item()
+
+    with without_hooks(weight), ThreadPoolExecutor(1) as other:
+        assert (gradient(), other.submit(gradient).result()) == (1, 0.5)
+    assert gradient() == 0.5
+    handle.remove()
+    assert gradient() == 1

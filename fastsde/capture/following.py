@@ -25,6 +25,8 @@ from fastsde.program.prologue import Sizes
 
 _TESTS = ("__bool__", "is_nonzero")
 _MAX_REMEMBERED_BYTES = 1 << 23
+# Comparing a tensor of so many numbers costs little beside a solve.
+_SMALL = 1 << 12
 # In place of a call's data, if it makes other calls than the recorded ones.
 _ELSEWHERE = ((), None)
 
@@ -180,7 +182,7 @@ class Track:
 def data_of(stage: Stage) -> Hashable:
     """What hidden state could have changed, between two calls that are otherwise the same."""
     tensors = [stage.recording.tensors[slot] for slot in stage.strangers]
-    return *stage.recording.numbers, *(_stranger(x) for x in tensors if x.numel() <= 1 << 12)
+    return *stage.recording.numbers, *(_stranger(x) for x in tensors if x.numel() <= _SMALL)
 
 
 def shared(stages: list[Stage]) -> list[Stage]:
@@ -197,9 +199,10 @@ def shared(stages: list[Stage]) -> list[Stage]:
 
 
 def _constants_read(stage: Stage) -> list[Tensor]:
-    """The tensors whose values reach Python with no part of t, and those they are made from."""
-    read = (v for call in stage.trace.escapes if call.name in ESCAPES for v in call.inputs())
-    values = ancestors(value for value in read if not value.depends)
+    """The tensors whose values reach Python with no part of t, and their small sources."""
+    calls = (call for call in stage.trace.escapes if call.name in ESCAPES)
+    read = {value for call in calls for value in call.inputs() if not value.depends}
+    values = read | {v for v in ancestors(read) if math.prod(v.shape) <= _SMALL}
     tensors = [stage.data_of(v) for v in sorted(values, key=lambda v: v.index) if not v.is_number]
     return [tensor for tensor in tensors if tensor.layout is torch.strided]
 

@@ -13,6 +13,7 @@ import contextvars
 import ctypes
 import functools
 import io
+import itertools
 import logging
 import operator
 import random
@@ -21,7 +22,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,15 +63,14 @@ _IMPLICIT = frozenset(
 # With one of these, code can get at an attribute that it does not name.
 _REFLECTIVE = frozenset(
     """getattr setattr vars __dict__ attrgetter _modules children named_children modules
-    named_modules get_submodule asdict astuple""".split()  # noqa: SIM905
+    named_modules get_submodule asdict astuple getattr_static getmembers""".split()  # noqa: SIM905
 )
-# By calling one of these, it can get at any global.
-_UNBOUNDED = frozenset(["eval", "exec", "globals", "__globals__"])
+_ANY_GLOBAL = frozenset(["globals", "__globals__"])
 MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 _STORES = (*MODULE_STORES, *MODULE_HOOKS, "_compiled_call_impl")
 _NUMPY_RANDOM = np.random.rand.__self__  # type: ignore[attr-defined]
 _PYTHON_RANDOM = random.random.__self__  # type: ignore[attr-defined]
-BUFFERS: tuple[Any, ...] = (bytearray, array.array, ctypes.c_int.__mro__[-2])
+BUFFERS: tuple[Any, ...] = (bytearray, memoryview, array.array, ctypes.c_int.__mro__[-2])
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -89,8 +89,10 @@ class Holder(NamedTuple):
 class Reach:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.names = set(_IMPLICIT)
-        # Those of them that were met as values, from which code may put another name together.
-        self._strings: set[str] = set()
+        # What has been followed. Code may put a name together from its strings, or evaluate them.
+        self._followed: list[dict[Any, Any]] = []
+        # The globals of the functions that may do the latter.
+        self._evaluating: list[dict[str, Any]] = []
         self.codes: list[types.CodeType] = []
         self.holders: list[Holder] = []
         # Each with its label: arrays, files and random generators; and iterators.
@@ -115,6 +117,9 @@ class Reach:
         if "random" in self.names or "rvs" in self.names:
             self._pending += ((_NUMPY_RANDOM, "np.random"), (_PYTHON_RANDOM, "random"))
             self._walk()
+        for space in self._evaluating[:]:
+            self._name_globals(space, {*re.findall(r"\w+", " ".join(self._strings()))})
+            self._walk()
         while self._postponed and len(self.objects) <= MAX_OBJECTS:
             self._follow(*self._postponed.pop())
             self._walk()
@@ -130,34 +135,38 @@ class Reach:
                     if len(objects) > MAX_OBJECTS:
                         self.is_whole = False
                         return pending.clear()
-            if scanned == (len(names), len(self._spaces)):
+            is_reflective = self.is_reflective
+            known = len(names) + is_reflective * len(self._followed)
+            if scanned == (known, len(self._spaces)):
                 return None
             # More code has been met, which may name more of what was met before.
-            start = scanned[1] if scanned and scanned[0] == len(names) else 0
-            scanned, is_reflective = (len(names), len(self._spaces)), self.is_reflective
+            start = scanned[1] if scanned and scanned[0] == known else 0
+            scanned = (known, len(self._spaces))
+            pieces = tuple(x.lower() for x in self._strings() if x) if is_reflective else ()
             for space, is_open in self._spaces[start:]:
                 keys = sorted(names.intersection(space))
                 if is_reflective:
-                    keys = list(space) if is_open else [*keys, *self._computed_keys(space)]
+                    keys = list(space) if is_open else [*keys, *_made_with(pieces, space)]
                 for key in keys:
                     if type(item := space.get(key)) is str:
                         names.add(item)
-                        self._strings.add(item)
                     elif type(item) not in SCALARS and id(item) not in objects:
                         pending.append((item, key))
 
-    def _computed_keys(self, space: Any) -> list[str]:
-        """What getattr may find in a class or a module: its data, and any code whose name starts
-        or ends with a string that is at hand. All its code would lead to whole frameworks.
-        """
-        pieces = tuple(filter(None, self._strings.union(*map(_strings_in, self.codes))))
-        return [
-            key
-            for key, item in list(space.items())
-            if type(key) is str
-            and not key.startswith("__")
-            and (not _is_code(item) or key.startswith(pieces) or key.endswith(pieces))
-        ]
+    def _strings(self) -> set[str]:
+        """Those that the code holds, or can get at."""
+        named = (space[key] for space, _ in self._spaces for key in self.names.intersection(space))
+        items = itertools.chain(named, *map(dict.values, self._followed))
+        found = {item for item in items if type(item) is str}
+        return found.union(*map(_strings_in, self.codes))
+
+    def _name_globals(self, space: dict[str, Any], names: Set[str]) -> None:
+        self.names |= names
+        if id(space) not in self._globals:
+            self._globals[id(space)] = set()
+            self.holders.append(Holder(dict.copy, space, "", self._globals[id(space)]))
+        self._globals[id(space)] |= names
+        self._follow({key: space[key] for key in sorted(space.keys() & names)})
 
     @property
     def is_reflective(self) -> bool:
@@ -174,6 +183,7 @@ class Reach:
         return None
 
     def _follow(self, entries: dict[Any, Any], label: str = "") -> None:
+        self._followed.append(entries)
         self._pending += [(x, label or key) for key, x in entries.items() if type(x) not in SCALARS]
 
     def _whole(self, read: Callable[..., Any], target: Any, label: str) -> None:
@@ -197,7 +207,7 @@ class Reach:
         """It holds something out of sight. If it can be a key, that is taken not to change."""
         try:
             self.constants.append((hash(item), item))
-        except TypeError:
+        except (TypeError, ValueError):
             self.is_whole = False
 
     def _iterator(self, item: Any, label: str) -> None:
@@ -206,6 +216,11 @@ class Reach:
     def _getter(self, item: Any, label: str) -> None:
         self.constants.append(repr(item))
         self.names.update(re.findall(r"\w+", repr(item)))
+
+    def _code(self, code: types.CodeType, label: str) -> None:
+        """A formula that is compiled for eval."""
+        self.constants.append(code)
+        self._follow(dict(enumerate(_names_in(code))))
 
     def _proxy(self, item: Any, label: str) -> None:
         with contextlib.suppress(ReferenceError):
@@ -237,8 +252,10 @@ class Reach:
         else:
             parts = [getattr(item, name, None) for name in _WRAPPED]
             self.constants.append(getattr(item, "__name__", None))
-            if getattr(item, "__name__", "") in ("__next__", "send"):
+            if (name := getattr(item, "__name__", "")) in ("__next__", "send"):
                 self.names.add("next")
+            elif item is getattr or name == "__getattribute__":
+                self.names.add("getattr")
         self._pending += [(part, label) for part in parts if part is not None]
 
     def _function(self, function: types.FunctionType, label: str) -> None:
@@ -253,14 +270,12 @@ class Reach:
             self._follow(vars(function).get("registry", {}), label)  # functools.singledispatch
         else:
             self.codes.append(code)
-            self.names |= (names := _names_in(code))
-            self.is_whole &= names & _UNBOUNDED <= _strings_in(code)
-            if id(space) not in self._globals:
-                self.holders.append(
-                    Holder(dict.copy, space, "", self._globals.setdefault(id(space), set()))
-                )
-            self._globals[id(space)] |= names
-            self._follow({key: space[key] for key in sorted(space.keys() & names)})
+            self._name_globals(space, names := _names_in(code))
+            self.is_whole &= _ANY_GLOBAL.isdisjoint(names)
+            if "eval" in names or "exec" in names:
+                self._evaluating.append(space)
+            if "__getattribute__" in names:
+                self.names.add("getattr")
             # Those that it imports for itself.
             self._follow({key: sys.modules[key] for key in sorted(names & sys.modules.keys())})
             for name, cell in zip(code.co_freevars, cells, strict=True):
@@ -390,7 +405,9 @@ _READERS: dict[Any, Callable[[Any], dict[Any, Any]]] = {
 def _names_in(code: types.CodeType) -> frozenset[str]:
     """A string may be a name too, for getattr. Constructors are followed only from their class."""
     inner = (_names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
-    return _strings_in(code).union(code.co_names, *inner) - {"__init__"}
+    return frozenset(filter(str.isidentifier, _strings_in(code))).union(code.co_names, *inner) - {
+        "__init__"
+    }
 
 
 @functools.lru_cache(maxsize=4096)
@@ -399,13 +416,17 @@ def _strings_in(code: types.CodeType) -> frozenset[str]:
     for item in constants:
         if isinstance(item, types.CodeType | tuple):
             constants += item if isinstance(item, tuple) else item.co_consts
-        elif isinstance(item, str) and item.isidentifier():
+        elif isinstance(item, str):
             strings.add(item)
     return frozenset(strings)
 
 
-def _is_code(item: Any) -> bool:
-    return issubclass(type(item), type | types.ModuleType) or hasattr(type(item), "__get__")
+def _made_with(pieces: tuple[str, ...], space: Any) -> list[str]:
+    """What getattr may find in a class or a module: names that start or end with a piece. All the
+    rest would lead through whole frameworks and data sets.
+    """
+    keys = (key for key in list(space) if type(key) is str and not key.startswith("__"))
+    return [key for key in keys if key.lower().startswith(pieces) or key.lower().endswith(pieces)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -447,6 +468,7 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
     (types.FunctionType, Reach._function),
     ((*_WRAPPERS, staticmethod, classmethod, functools.partial, weakref.ref), Reach._wrapper),
     ((operator.attrgetter, operator.methodcaller), Reach._getter),
+    (types.CodeType, Reach._code),
     (weakref.ProxyTypes, Reach._proxy),
     (types.ModuleType, Reach._python_module),
     (type, Reach._class),

@@ -316,7 +316,8 @@ class Choices:
         return RATES["late"] * t
 
 
-GET_BASE, HELD = operator.attrgetter("base"), Growth(1)
+GET_BASE, FIELD, HELD = operator.attrgetter("base"), getattr, Growth(1)
+FORMULA = compile("RATES['late'] * t", "formula", "eval")
 
 
 def weakly_held(base):
@@ -336,6 +337,10 @@ SCHEDULES = {
     "an operator": (Growth, lambda x, t: x**t),
     "fields by position": (Growth, lambda x, t: dataclasses.astuple(x)[0] * t),
     "eval": (lambda k: "RATES['late'] * t", lambda x, t: eval(x)),
+    "a compiled formula": (lambda k: FORMULA, lambda x, t: eval(x)),
+    "getattr by another name": (Growth, lambda x, t: FIELD(x, "BASE".lower()) * t),
+    "__getattribute__": (Growth, lambda x, t: x.__getattribute__("BASE".lower()) * t),
+    "a view of memory": (lambda k: memoryview(bytearray([k])), lambda x, t: x[0] * t),
     "globals": (lambda k: "rates", lambda x, t: globals()[x.upper()]["late"] * t),
     "a getter": (Growth, lambda x, t: GET_BASE(x) * t),
     "a class's data by a computed name": (
@@ -366,6 +371,21 @@ def test_what_python_made_of_t_is_not_kept_past_a_change_that_is_hard_to_see(sch
         return lambda s, t, y: s.layer(y) * read(s.schedule, float(t)), lambda: None
 
     assert_same_history(make, between, "cpu", solves=2, dt=1 / 8)
+
+
+class Decay:
+    activation, unused = "tanh", pd.DataFrame()
+
+    def eval(self, t):
+        return math.exp(-t)
+
+
+def test_getattr_and_a_method_named_eval_cost_no_further_calls(monkeypatch):
+    decay = Decay()
+    sde = Custom(lambda s, t, y: getattr(torch, decay.activation)(y) * decay.eval(t))
+    assert_equals_torchsde(sde, dt=1 / STEPS, backend="cpu")
+    monkeypatch.setattr(Scout, "calls_at", None)
+    assert_equals_torchsde(sde, dt=1 / STEPS, backend="cpu")
 
 
 def test_an_iterator_that_a_loop_advances():

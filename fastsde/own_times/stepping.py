@@ -108,7 +108,7 @@ class _Caller:
     def __init__(self, function: Any) -> None:
         self._function, self._holds_rows = function, False
         # It may take another branch at any time, so each new outline is judged.
-        self._judged: set[row_data.Outline] = set()
+        self._judged: set[tuple[row_data.Made, ...]] = set()
 
     def __call__(self, t: Tensor, *rows: Tensor) -> Any:
         results = [
@@ -125,9 +125,9 @@ class _Caller:
         try:
             own = (x[row, None].clone() for x in rows)
             result, outline = row_data.outlined(self._function, now.clone(), *own)
-            if outline not in self._judged:
+            if outline.entries not in self._judged:
                 whole, together = row_data.outlined(self._function, *_among_copies(row, now, rows))
-                self._judged.add(outline)
+                self._judged.add(outline.entries)
                 self._holds_rows = row_data.holds_rows(outline, together, len(rows[0])) or not all(
                     len(a) == 1 and torch.allclose(b, b[:1], 1e-4, equal_nan=True)
                     for a, b in zip(_parts(result), _parts(whole), strict=True)

@@ -136,6 +136,12 @@ def test_uses_of_t_fuse(name):
     assert_as_rows(Drift(FUSED[name]), state(), ragged_times())
 
 
+def dosed(y, rows, t):
+    doses = torch.zeros_like(y)
+    doses[rows] = t
+    return doses
+
+
 UNFUSED = {
     "mapped": lambda m, t, y: torch.special.i0(y * t),
     "python": lambda m, t, y: math.sin(t) * y if t < 0.5 else -y,
@@ -150,6 +156,10 @@ UNFUSED = {
     ),
     "a list": lambda m, t, y: y.new_tensor([[i * float(t)] for i in range(len(y))]) - y,
     "an array": lambda m, t, y: torch.from_numpy(m.own.numpy()[: len(y)] * float(t)) - y,
+    "half of the rows": lambda m, t, y: dosed(y, slice(len(y) // 2), t) - y,
+    "the first row": lambda m, t, y: dosed(y, 0, t) - y,
+    "rows that are found": lambda m, t, y: m.own[(y[:, 0] > -9).nonzero()[:, 0]] * t - y,
+    "a count of rows": lambda m, t, y: torch.ones_like(y).cumsum(0) * float(t) - y,
     "weights that start alike": lambda m, t, y: m.offsets[: len(y)] - y * math.cos(t),
 }
 
@@ -168,6 +178,9 @@ def test_what_cannot_be_fused_is_right(name, solve):
     [
         lambda m, t, y: m.layer(torch.cat([t.expand(len(y), 1), y[:, 1:]], 1)) * math.cos(t),
         lambda m, t, y: ClipGradient.apply(y.reshape(-1)).view_as(y) + torch.ones(len(y), 1),
+        lambda m, t, y: (
+            dosed(y, (slice(None), 0), t) * t.repeat_interleave(len(y))[:, None].i0() * float(t)
+        ),
         lambda m, t, y: y + m.rate.repeat(y.shape[0], 1) if t > 0.3 else -y,
     ],
 )

@@ -18,7 +18,7 @@ def test_the_archive_table_draws_other_masks_for_the_test_split(tmp_path, capsys
     archive.main([str(tmp_path), *options])
     assert capsys.readouterr().out.count("1.000 / 1.000") == 2
     training, test = (frame.isna() for frame in seen[1])
-    assert training.sum(axis=None) == test.sum(axis=None) == 20
+    assert training.to_numpy().sum() == test.to_numpy().sum() == 20
     assert not training.equals(test)
 
 

@@ -178,7 +178,10 @@ def test_units_do_not_matter_and_the_seed_does(fitted):
 
 
 @pytest.mark.parametrize("is_driven", [False, True])
-def test_held_out_rows_reach_neither_the_scales_nor_the_training(is_driven, capsys):
+def test_held_out_rows_reach_neither_the_scales_nor_the_training(is_driven, capsys, monkeypatch):
+    # An old tqdm cuts its line to this size.
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("LINES", "50")
     y, X = ramp(pd.RangeIndex(40)) % 7, ramp(pd.RangeIndex(40)) ** 2 % 11
     first, second = (
         tiny(verbose=True).fit(y + shift, X + shift if is_driven else None, fh=[1, 2]).history_

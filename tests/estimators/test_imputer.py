@@ -22,7 +22,7 @@ def wards():
     hours = np.array([0, 0.5, 2, 2.25, 4, 7, 7.5, 9, 12, 12.5])
     frame = pd.DataFrame({"pulse": 60 + hours, "heat": 37 + hours % 2}, hours)
     frame.iloc[[2, 5], 0] = frame.iloc[[0, 5, 9], 1] = np.nan
-    return pd.concat({("b", 1): frame, ("a", 2): frame[:4].assign(heat=np.nan)})
+    return pd.concat({("b", 1): frame, ("a", 2): frame.iloc[:4].assign(heat=np.nan)})
 
 
 @pytest.fixture(scope="module")

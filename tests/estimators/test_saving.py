@@ -89,6 +89,8 @@ def test_files_of_later_versions_answer_as_they_did(name, version, path):
 @pytest.mark.filterwarnings("ignore:No data was held out")
 @pytest.mark.parametrize("name", ["classifier", "regressor", "forecaster", "imputer"])
 def test_pickles_from_the_time_of_the_second_version_answer_as_they_did(name, path):
+    if name == "forecaster":
+        pytest.importorskip("pandas", "3", "it holds pandas 3's own pickle of a table")
     save(estimator := sktime_base.load(SAVED / f"{name}-pickle.zip"), path)
     for each in (estimator, pickle.loads(pickle.dumps(estimator)), load(path)):
         np.testing.assert_allclose(sample_answers(each), estimator.metadata_["answers"], atol=2e-3)

@@ -1,7 +1,7 @@
 # The files to publish, and a newcomer's first minutes with them. Not part of `make test`.
 DIST_BIN := $(abspath build/dist-tools)/bin
 
-.PHONY: dist dist-check
+.PHONY: dist dist-check git-check
 
 build/dist-tools/.installed:
 	$(PYTHON) -m venv $(@D)
@@ -26,4 +26,12 @@ dist-check:
 		fastsde doctor && \
 		python -I $(CURDIR)/tests/installed.py && \
 		pip install --quiet --no-compile --only-binary :all: "$$wheel[estimators]" && \
+		fastsde train BasicMotions --drop 0.5 --output motions.npz )
+
+# The same from a git URL, which holds only what is committed and builds the engine itself.
+git-check:
+	fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
+	$(PYTHON) -m venv "$$fresh" && cd "$$fresh" && unset PYTHONPATH && set -x && \
+	bin/pip install --quiet --no-compile '$(TORCH)' 'fastsde[estimators] @ git+file://localhost$(CURDIR)' && \
+	( PATH="$$fresh/bin" && python -I $(CURDIR)/tests/installed.py && \
 		fastsde train BasicMotions --drop 0.5 --output motions.npz )

@@ -65,6 +65,11 @@ _REFLECTIVE = frozenset(
     """getattr setattr vars __dict__ attrgetter _modules children named_children modules
     named_modules get_submodule asdict astuple getattr_static getmembers""".split()  # noqa: SIM905
 )
+_SOLVERS = ("sdeint", "sdeint_adjoint", "odeint", "odeint_adjoint", "cdeint")
+_SOLVING_PACKAGES = ("torchsde.", "torchdiffeq.", "torchcde.", "fastsde.")
+_CALLED_BY_SOLVERS = frozenset(
+    ["f", "g", "h", "f_and_g", "g_prod", "f_and_g_prod", "prod", "derivative"]
+)
 _ANY_GLOBAL = frozenset(["globals", "__globals__"])
 MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 _STORES = (*MODULE_STORES, *MODULE_HOOKS, "_compiled_call_impl")
@@ -135,23 +140,32 @@ class Reach:
                     if len(objects) > MAX_OBJECTS:
                         self.is_whole = False
                         return pending.clear()
-            is_reflective = self.is_reflective
-            known = len(names) + is_reflective * len(self._followed)
-            if scanned == (known, len(self._spaces)):
-                return None
+            if scanned == (len(names), len(self._spaces)):
+                if not (self.is_reflective and self._follow_computed_names()):
+                    return None
+                continue
             # More code has been met, which may name more of what was met before.
-            start = scanned[1] if scanned and scanned[0] == known else 0
-            scanned = (known, len(self._spaces))
-            pieces = tuple(x.lower() for x in self._strings() if x) if is_reflective else ()
+            start = scanned[1] if scanned and scanned[0] == len(names) else 0
+            scanned, is_reflective = (len(names), len(self._spaces)), self.is_reflective
             for space, is_open in self._spaces[start:]:
-                keys = sorted(names.intersection(space))
-                if is_reflective:
-                    keys = list(space) if is_open else [*keys, *_made_with(pieces, space)]
-                for key in keys:
+                keys = space if is_open and is_reflective else sorted(names.intersection(space))
+                for key in list(keys):
                     if type(item := space.get(key)) is str:
                         names.add(item)
                     elif type(item) not in SCALARS and id(item) not in objects:
                         pending.append((item, key))
+
+    def _follow_computed_names(self) -> bool:
+        """What getattr may find in a class or a module. Gives whether any of that is new."""
+        pieces = frozenset(self._strings())
+        for space in (space for space, is_open in self._spaces if not is_open):
+            found = ((space.get(key), key) for key in _made_with(pieces, tuple(space)))
+            self._pending += [
+                (item, key)
+                for item, key in found
+                if type(item) not in SCALARS and id(item) not in self.objects
+            ]
+        return bool(self._pending)
 
     def _strings(self) -> set[str]:
         """Those that the code holds, or can get at."""
@@ -263,6 +277,9 @@ class Reach:
         if original := vars(function).get(COMPILED_FUNCTION):
             self.has_compiled = True
             self._pending.append((original, label))
+        elif code.co_name in _SOLVERS and str(space.get("__name__")).startswith(_SOLVING_PACKAGES):
+            # A module's `forward` names one as a rule, and its code takes long to follow.
+            self.names |= _CALLED_BY_SOLVERS
         elif is_library(space.get("__name__")):
             # It may be a decorator's wrapper of the user's function.
             inner = (x for cell in cells for x in read_cell(cell).values())
@@ -421,12 +438,12 @@ def _strings_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(strings)
 
 
-def _made_with(pieces: tuple[str, ...], space: Any) -> list[str]:
-    """What getattr may find in a class or a module: names that start or end with a piece. All the
-    rest would lead through whole frameworks and data sets.
-    """
-    keys = (key for key in list(space) if type(key) is str and not key.startswith("__"))
-    return [key for key in keys if key.lower().startswith(pieces) or key.lower().endswith(pieces)]
+@functools.lru_cache(maxsize=256)
+def _made_with(pieces: frozenset[str], keys: tuple[Any, ...]) -> list[str]:
+    """Those that start or end with a piece. All keys would lead through whole frameworks."""
+    ends = tuple(piece.lower() for piece in pieces if piece)
+    names = (key for key in keys if type(key) is str and not key.startswith("__"))
+    return [name for name in names if name.lower().startswith(ends) or name.lower().endswith(ends)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -33,6 +33,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastsde
 from fastsde.cache import CACHE
+from fastsde.capture.reach import Reach
 from fastsde.solver import compile as compiling
 from fastsde.solver.fused import Fused
 from fastsde.solver.scout import Scout
@@ -386,6 +387,16 @@ def test_getattr_and_a_method_named_eval_cost_no_further_calls(monkeypatch):
     assert_equals_torchsde(sde, dt=1 / STEPS, backend="cpu")
     monkeypatch.setattr(Scout, "calls_at", None)
     assert_equals_torchsde(sde, dt=1 / STEPS, backend="cpu")
+
+
+class Latent(Custom):
+    def forward(self, y0, ts):
+        return torchsde.sdeint_adjoint(self, y0, ts)
+
+
+def test_a_solver_that_forward_names_is_not_followed():
+    reach = Reach([Latent(lambda s, t, y: s.layer(y)).f])
+    assert {Path(code.co_filename).name for code in reach.codes} == {"sdes.py", Path(__file__).name}
 
 
 def test_an_iterator_that_a_loop_advances():

@@ -29,6 +29,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastsde.capture import naming
 from fastsde.errors import NotFusableError
 from fastsde.torch_internals import (
     COMPILED_FUNCTION,
@@ -47,30 +48,6 @@ MAX_OBJECTS = 5_000
 # The items of a longer container are most likely data, and are followed after all else.
 _FEW_ITEMS = 64
 
-# Their functions keep nothing between calls, so their code is not followed. Their objects are.
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "scipy", "sympy", "einops", "opt_einsum"}
-# Names that Python or PyTorch look up for the caller.
-_IMPLICIT = frozenset(
-    """forward training __call__ __getattr__ __getattribute__ __setattr__ __getitem__ __setitem__
-    __iter__ __next__ __len__ __bool__ __contains__ __enter__ __exit__ __get__ __set__ __float__
-    __int__ __index__ __neg__ __abs__ __lt__ __le__ __gt__ __ge__ __eq__ __array__ __missing__
-    __post_init__""".split()  # noqa: SIM905
-).union(
-    f"__{form}{name}__"
-    for name in ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or")
-    for form in ("", "r", "i")
-)
-# With one of these, code can get at an attribute that it does not name.
-_REFLECTIVE = frozenset(
-    """getattr setattr vars __dict__ attrgetter _modules children named_children modules
-    named_modules get_submodule asdict astuple getattr_static getmembers""".split()  # noqa: SIM905
-)
-_SOLVERS = ("sdeint", "sdeint_adjoint", "odeint", "odeint_adjoint", "cdeint")
-_SOLVING_PACKAGES = ("torchsde.", "torchdiffeq.", "torchcde.", "fastsde.")
-_CALLED_BY_SOLVERS = frozenset(
-    ["f", "g", "h", "f_and_g", "g_prod", "f_and_g_prod", "prod", "derivative"]
-)
-_ANY_GLOBAL = frozenset(["globals", "__globals__"])
 MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 _STORES = (*MODULE_STORES, *MODULE_HOOKS, "_compiled_call_impl")
 _NUMPY_RANDOM = np.random.rand.__self__  # type: ignore[attr-defined]
@@ -93,7 +70,7 @@ class Holder(NamedTuple):
 
 class Reach:
     def __init__(self, roots: Iterable[Any]) -> None:
-        self.names = set(_IMPLICIT)
+        self.names = set(naming.IMPLICIT)
         # What has been followed. Code may put a name together from its strings, or evaluate them.
         self._followed: list[dict[Any, Any]] = []
         # The globals of the functions that may do the latter.
@@ -159,7 +136,7 @@ class Reach:
         """What getattr may find in a class or a module. Gives whether any of that is new."""
         pieces = frozenset(self._strings())
         for space in (space for space, is_open in self._spaces if not is_open):
-            found = ((space.get(key), key) for key in _made_with(pieces, tuple(space)))
+            found = ((space.get(key), key) for key in naming.made_with(pieces, tuple(space)))
             self._pending += [
                 (item, key)
                 for item, key in found
@@ -172,7 +149,7 @@ class Reach:
         named = (space[key] for space, _ in self._spaces for key in self.names.intersection(space))
         items = itertools.chain(named, *map(dict.values, self._followed))
         found = {item for item in items if type(item) is str}
-        return found.union(*map(_strings_in, self.codes))
+        return found.union(*map(naming.strings_in, self.codes))
 
     def _name_globals(self, space: dict[str, Any], names: Set[str]) -> None:
         self.names |= names
@@ -184,7 +161,7 @@ class Reach:
 
     @property
     def is_reflective(self) -> bool:
-        return not _REFLECTIVE.isdisjoint(self.names)
+        return not naming.REFLECTIVE.isdisjoint(self.names)
 
     @property
     def advanced_iterator(self) -> NotFusableError | None:
@@ -234,7 +211,7 @@ class Reach:
     def _code(self, code: types.CodeType, label: str) -> None:
         """A formula that is compiled for eval."""
         self.constants.append(code)
-        self._follow(dict(enumerate(_names_in(code))))
+        self._follow(dict(enumerate(naming.names_in(code))))
 
     def _proxy(self, item: Any, label: str) -> None:
         with contextlib.suppress(ReferenceError):
@@ -254,7 +231,7 @@ class Reach:
             self.opaque.append((item, label))
         else:
             self._whole(_READERS[base], item, label)
-        if not is_library(type(item).__module__):
+        if not naming.is_library(type(item).__module__):
             self._object(item, label)
 
     def _wrapper(self, item: Any, label: str) -> None:
@@ -277,18 +254,18 @@ class Reach:
         if original := vars(function).get(COMPILED_FUNCTION):
             self.has_compiled = True
             self._pending.append((original, label))
-        elif code.co_name in _SOLVERS and str(space.get("__name__")).startswith(_SOLVING_PACKAGES):
+        elif naming.is_solver(function):
             # A module's `forward` names one as a rule, and its code takes long to follow.
-            self.names |= _CALLED_BY_SOLVERS
-        elif is_library(space.get("__name__")):
+            self.names |= naming.CALLED_BY_SOLVERS
+        elif naming.is_library(space.get("__name__")):
             # It may be a decorator's wrapper of the user's function.
             inner = (x for cell in cells for x in read_cell(cell).values())
             self._pending += [(x, label) for x in inner if callable(x)]
             self._follow(vars(function).get("registry", {}), label)  # functools.singledispatch
         else:
             self.codes.append(code)
-            self._name_globals(space, names := _names_in(code))
-            self.is_whole &= _ANY_GLOBAL.isdisjoint(names)
+            self._name_globals(space, names := naming.names_in(code))
+            self.is_whole &= naming.ANY_GLOBAL.isdisjoint(names)
             if "eval" in names or "exec" in names:
                 self._evaluating.append(space)
             if "__getattribute__" in names:
@@ -313,7 +290,7 @@ class Reach:
         self.has_logger |= name == "logging"
         if name in ("random", "numpy.random"):
             self.names.add("random")
-        elif not is_library(name):
+        elif not naming.is_library(name):
             self._namespace(vars(module), module, name, read_class)
 
     def _class(self, kind: type, label: str) -> None:
@@ -378,21 +355,6 @@ class Reach:
                 self._pending.append((entries, label))
 
 
-@functools.lru_cache(maxsize=4096)
-def is_library(module: str | None) -> bool:
-    """An installed package may be the user's own, unless it has nothing to do with torch."""
-    package = str(module).partition(".")[0]
-    if package == "fastsde":
-        return not str(module).startswith("fastsde.models")
-    if package in _LIBRARIES:
-        return package != "__main__"
-    if "-packages" not in str(getattr(sys.modules.get(package), "__file__", "")):
-        return False
-    parts = [each for name, each in list(sys.modules.items()) if name.partition(".")[0] == package]
-    spaces = (getattr(part, "__dict__", {}) for part in parts)
-    return not any(space.get("torch") is torch or space.get("nn") is nn for space in spaces)
-
-
 def read_cell(cell: types.CellType) -> dict[Any, Any]:
     try:
         return {"cell_contents": cell.cell_contents}
@@ -418,38 +380,10 @@ _READERS: dict[Any, Callable[[Any], dict[Any, Any]]] = {
 }
 
 
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    """A string may be a name too, for getattr. Constructors are followed only from their class."""
-    inner = (_names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
-    return frozenset(filter(str.isidentifier, _strings_in(code))).union(code.co_names, *inner) - {
-        "__init__"
-    }
-
-
-@functools.lru_cache(maxsize=4096)
-def _strings_in(code: types.CodeType) -> frozenset[str]:
-    strings, constants = set(), list(code.co_consts)
-    for item in constants:
-        if isinstance(item, types.CodeType | tuple):
-            constants += item if isinstance(item, tuple) else item.co_consts
-        elif isinstance(item, str):
-            strings.add(item)
-    return frozenset(strings)
-
-
-@functools.lru_cache(maxsize=256)
-def _made_with(pieces: frozenset[str], keys: tuple[Any, ...]) -> list[str]:
-    """Those that start or end with a piece. All keys would lead through whole frameworks."""
-    ends = tuple(piece.lower() for piece in pieces if piece)
-    names = (key for key in keys if type(key) is str and not key.startswith("__"))
-    return [name for name in names if name.lower().startswith(ends) or name.lower().endswith(ends)]
-
-
 @functools.lru_cache(maxsize=1024)
 def _ancestry(kind: type) -> tuple[tuple[type, ...], bool]:
     """The user's classes among its bases, and whether a library's, which may use any attribute."""
-    own = tuple(base for base in kind.__mro__ if not is_library(base.__module__))
+    own = tuple(base for base in kind.__mro__ if not naming.is_library(base.__module__))
     neutral = [b for b in kind.__mro__ if b.__module__ in ("abc", "typing")] + [object, nn.Module]
     return own, any(base not in own and base not in neutral for base in kind.__mro__)
 

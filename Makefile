@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-# Any release from 2.11 to 2.14 works. One that is already in the environment is kept.
+# Any release from 2.11 on will do. One that is already in the environment is kept.
 TORCH ?= torch==2.13.0
 
 CXX_SOURCES := $(shell find csrc kernels tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')

@@ -295,13 +295,18 @@ def apply_function(function: Any) -> Callable[..., Any]:
     return apply
 
 
+def has_compiler() -> bool:
+    """Whether it is imported. If not, nothing has been compiled."""
+    return "torch._dynamo" in sys.modules
+
+
 def never_compiled(function: Callable[..., T]) -> Callable[..., T]:
     """torch.compiler.disable, which would take seconds to import a compiler that nobody uses."""
     disabled: list[Callable[..., T]] = []
 
     def call(*args: Any, **kwargs: Any) -> T:
         if not disabled:
-            if "torch._dynamo" not in sys.modules:
+            if not has_compiler():
                 return function(*args, **kwargs)
             disabled.append(torch.compiler.disable(function))
         return disabled[0](*args, **kwargs)

@@ -4,7 +4,6 @@ Values alone could not tell: such data may be zero at first, or be weights that 
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastsde.capture import effects, spelling
 from fastsde.capture.trace import substitute
+from fastsde.torch_internals import has_compiler
 
 _SAME_FOR_ALL_ROWS = {
     *spelling.EXPANSIONS,
@@ -78,8 +78,7 @@ def _tensors(items: Any) -> list[Tensor]:
 
 
 def outlined(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Outline]:
-    may_be_compiled = "torch._dynamo" in sys.modules
-    uncompiled = effects.UNCOMPILED if may_be_compiled else contextlib.nullcontext()
+    uncompiled = effects.UNCOMPILED if has_compiler() else contextlib.nullcontext()
     outlining = _Outlining(inputs)
     with uncompiled, outlining:
         return function(*inputs), outlining.outline()

@@ -85,12 +85,12 @@ HINTS = {
     ),
     "a distribution's sample": (
         "a distribution's check, which branches on the state. Pass validate_args=False",
-        lambda s, t, y: Normal(s.vector, 2.0).log_prob(y),
+        lambda s, t, y: Normal(s.vector, 2.0, validate_args=True).log_prob(y),
         lambda s, t, y: Normal(s.vector, 2.0, validate_args=False).log_prob(y),
     ),
     "a distribution's parameter": (
         "Pass validate_args=False",
-        lambda s, t, y: Normal(y, 2.0).log_prob(s.vector),
+        lambda s, t, y: Normal(y, 2.0, validate_args=True).log_prob(s.vector),
         lambda s, t, y: Normal(y, 2.0, validate_args=False).log_prob(s.vector),
     ),
     "rows": (

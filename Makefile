@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 # Any release from 2.11 on will do. One that is already in the environment is kept.
 TORCH ?= torch==2.13.0
+# Where torch brings none. The simulator may lack instructions that a later one emits.
+NVRTC ?= nvidia-cuda-nvrtc==13.0.*; sys_platform == 'linux'
 
 CXX_SOURCES := $(shell find csrc kernels tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/CMakeLists.txt)
@@ -32,6 +34,7 @@ $(VENV)/.tools:
 
 $(VENV)/.installed: $(BUILD_FILES) $(filter csrc/%,$(CXX_SOURCES)) | $(VENV)/.tools
 	$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip show --quiet nvidia-cuda-nvrtc 2>/dev/null || $(BIN)/pip install --quiet "$(NVRTC)"
 	$(BIN)/pip install --verbose --editable '.[dev]' > $(VENV)/install.log 2>&1 || \
 		{ cat $(VENV)/install.log; exit 1; }
 	touch $@

@@ -57,7 +57,12 @@ function_modes = _find("torch.overrides:_get_current_function_mode_stack")
 assert_in_graph = _find("torch:_assert_async")
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
 tree_map = _find("torch.utils._pytree:tree_map")
-ScriptMethod = _find("torch._C:ScriptMethod")
+# Public, but torch is taking TorchScript away.
+SCRIPT_TYPES = (
+    _find("torch.jit:ScriptModule"),
+    _find("torch.jit:ScriptFunction"),
+    _find("torch._C:ScriptMethod"),
+)
 OPERATOR_TYPES = (_find("torch._ops:OpOverload"), _find("torch._ops:OpOverloadPacket"))
 _TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 # The library through which torch's OpenMP and MKL are found. Its users do without either.

@@ -36,7 +36,7 @@ from fastsde.torch_internals import (
     GLOBAL_HOOKS,
     MODULE_HOOKS,
     MODULE_STORES,
-    ScriptMethod,
+    SCRIPT_TYPES,
 )
 
 SCALARS = frozenset(
@@ -414,7 +414,7 @@ _HOLD_NO_VALUE = tuple(
 )
 _KINDS: tuple[tuple[Any, Any], ...] = (
     (Tensor, Reach._tensor),
-    ((torch.jit.ScriptModule, torch.jit.ScriptFunction, ScriptMethod), Reach._scripted),
+    (SCRIPT_TYPES, Reach._scripted),
     (nn.Module, Reach._module),
     (types.FunctionType, Reach._function),
     ((*_WRAPPERS, staticmethod, classmethod, functools.partial, weakref.ref), Reach._wrapper),

@@ -5,7 +5,6 @@ import itertools
 import random
 import re
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -19,12 +18,8 @@ from tests.capture.test_habits import under_no_grad
 from tests.sdes import SIZE, Custom, assert_equals_torchsde, initial_state, named
 from tests.support import assert_matches, brownian
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-
-    @torch.jit.script
-    def scripted(y):
-        return y.sin()
+# torch 2.16 has no torch.jit.script, but still runs scripted code.
+scripted = torch.jit.CompilationUnit("def scripted(y):\n    return y.sin()\n").scripted
 
 
 class ClipGradient(torch.autograd.Function):

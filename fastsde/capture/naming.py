@@ -58,9 +58,8 @@ def is_solver(function: types.FunctionType) -> bool:
 def names_in(code: types.CodeType) -> frozenset[str]:
     """A string may be a name too, for getattr. Constructors are followed only from their class."""
     inner = (names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
-    return frozenset(filter(str.isidentifier, strings_in(code))).union(code.co_names, *inner) - {
-        "__init__"
-    }
+    strings = frozenset(filter(str.isidentifier, strings_in(code)))
+    return strings.union(code.co_names, *inner) - {"__init__"}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -88,7 +88,7 @@ def as_they_were(
 
 def check_repeated(found: Tensor, expected: Tensor) -> None:
     """A kernel gives the same bits for the same tensors."""
-    if not ((found == expected) | (found.isnan() & expected.isnan())).all():
+    if not torch.allclose(found, expected, 0, 0, equal_nan=True):
         raise _refilled("y0, or a tensor that f or g reads,")
 
 

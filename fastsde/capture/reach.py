@@ -215,8 +215,9 @@ class Reach:
 
     def _proxy(self, item: Any, label: str) -> None:
         with contextlib.suppress(ReferenceError):
-            self._pending.append((getattr(item.__repr__, "__self__", None), label))
-            self.is_whole &= self._pending[-1][0] is not None
+            referent = getattr(item.__repr__, "__self__", None)
+            self._pending.append((referent, label))
+            self.is_whole &= referent is not None
 
     def _scripted(self, item: Any, label: str) -> None:
         self.has_scripted = True
